@@ -1,0 +1,33 @@
+"""Off-policy evaluation and Monte Carlo estimates from episode logs."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from mclog.errors import MclogError, UsageError
+
+if TYPE_CHECKING:
+    from mclog.api.estimate import estimate as estimate
+    from mclog.api.simulate import simulate as simulate
+    from mclog.api.solve import solve as solve
+    from mclog.simulators.writer import LogWriter as LogWriter
+
+__version__ = "0.1.0"
+
+# Loaded on first use, so that `mclog --help` pays for no numerical library.
+_HOMES = {
+    "estimate": "api.estimate",
+    "simulate": "api.simulate",
+    "solve": "api.solve",
+    "LogWriter": "simulators.writer",
+}
+__all__ = ["MclogError", "UsageError", *_HOMES]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'mclog' has no attribute {name!r}")
+    return getattr(import_module(f"mclog.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

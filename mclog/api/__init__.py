@@ -1,0 +1,1 @@
+"""One module for each public call. A command is a thin mirror of the call of the same name."""

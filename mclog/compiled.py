@@ -1,0 +1,75 @@
+"""The numba plumbing: a kernel runs as plain Python until there is enough work to pay for loading numba."""
+
+import threading
+from collections.abc import Callable
+from functools import update_wrapper
+from typing import Any, Generic, ParamSpec, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Ints = NDArray[np.int64]
+Bools = NDArray[np.bool_]
+
+P = ParamSpec("P")
+R = TypeVar("R")
+F = TypeVar("F", bound=Callable[..., Any])
+
+# Array rows that all kernels together get through uncompiled in about the time that numba takes to load.
+INTERPRETED_ROWS = 200_000
+
+_lock = threading.Lock()
+_unregistered: list[Callable[..., Any]] = []
+_rows_seen = 0
+
+
+def subroutine(function: F) -> F:
+    """Mark a function that kernels call.
+
+    Keep it in the file of those kernels: numba's cache notices changes to a kernel's own file only.
+    """
+    _unregistered.append(function)
+    return function
+
+
+def expect_rows(rows: int) -> None:
+    """Announce work to come, so that its first kernels are not run uncompiled in vain."""
+    global _rows_seen
+    _rows_seen += rows
+
+
+class kernel(Generic[P, R]):
+    """A loop over arrays that gives the same digits compiled or not, and releases the GIL when compiled."""
+
+    def __init__(self, function: Callable[P, R]) -> None:
+        self.function = function
+        self._compiled: Callable[P, R] | None = None
+        update_wrapper(self, function)
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        if self._compiled is None:
+            expect_rows(max((len(arg) for arg in args if isinstance(arg, np.ndarray)), default=0))
+            if _rows_seen <= INTERPRETED_ROWS:
+                with np.errstate(all="ignore"):
+                    return self.function(*args, **kwargs)
+        return self.compiled()(*args, **kwargs)
+
+    def compiled(self) -> Callable[P, R]:
+        """The compiled function, for work that is large although its arguments are small."""
+        with _lock:
+            if self._compiled is None:
+                self._compiled = _compile(self.function)
+            return self._compiled
+
+
+def _compile(function: Callable[P, R]) -> Callable[P, R]:
+    from numba import njit
+    from numba.extending import register_jitable
+
+    while _unregistered:
+        register_jitable(error_model="numpy", forceinline=True)(_unregistered.pop())
+    try:
+        return njit(nogil=True, error_model="numpy", cache=True)(function)
+    except RuntimeError:  # numba found no writable folder for its cache
+        return njit(nogil=True, error_model="numpy")(function)

@@ -1,0 +1,1 @@
+"""Policies as tables and as targets of an evaluation."""

@@ -1,0 +1,109 @@
+"""What a result says, apart from where it is shown: a terminal, a `repr` or a notebook."""
+
+import html
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from mclog.results.plain import plain
+from mclog.wording import printable
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A small table of text. `align` has one `<` or `>` for each column."""
+
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    align: str
+
+    def lines(self, width: int) -> list[str]:
+        """Aligned lines. A table wider than `width` folds its last columns, and never cuts a cell short."""
+        from rich.cells import cell_len
+
+        cells = [[printable(cell) for cell in row] for row in (self.header, *self.rows)]
+        widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+        lines = []
+        for row in cells:
+            line = ""
+            for cell, size, side in zip(row, widths, self.align, strict=True):
+                padding = " " * (size - cell_len(cell))
+                if line and cell_len(line) + size > width:
+                    lines.append(line)
+                    line = "    "
+                line += (cell + padding if side == "<" else padding + cell) + "  "
+            lines.append(line)
+        return [line.rstrip() for line in lines if line.strip()]
+
+    def html(self) -> str:
+        def row(tag: str, cells: Sequence[str]) -> str:
+            sides = ("left" if side == "<" else "right" for side in self.align)
+            return "".join(
+                f'<{tag} style="text-align:{side}">{html.escape(printable(cell))}</{tag}>'
+                for cell, side in zip(cells, sides, strict=True)
+            )
+
+        body = "".join(f"<tr>{row('td', cells)}</tr>" for cells in self.rows)
+        return f"<table><thead><tr>{row('th', self.header)}</tr></thead><tbody>{body}</tbody></table>"
+
+
+Block = str | Grid
+
+
+class Result:
+    """A result says what it has to say once, in `blocks`; every display is drawn from that."""
+
+    def blocks(self) -> list[Block]:
+        """Paragraphs and tables, the answer first."""
+        raise NotImplementedError
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        return plain(self)
+
+    def text(self, width: int = 100) -> str:
+        import textwrap
+
+        def lines(block: Block) -> list[str]:
+            if isinstance(block, Grid):
+                return block.lines(width)
+            return [
+                line
+                for paragraph in block.split("\n")
+                for line in textwrap.wrap(
+                    printable(paragraph), width, break_long_words=False, break_on_hyphens=False
+                )
+            ]
+
+        return "\n\n".join("\n".join(lines(block)) for block in self.blocks())
+
+    def __repr__(self) -> str:
+        return self.text()
+
+    def _repr_html_(self) -> str:
+        return "".join(map(block_html, self.blocks()))
+
+
+def block_html(block: Block) -> str:
+    if isinstance(block, Grid):
+        return block.html()
+    return "".join(f"<p>{html.escape(printable(paragraph))}</p>" for paragraph in block.split("\n"))
+
+
+def figure(value: float | None, resolution: float | None = None, sign: str = "") -> str:
+    """A number with the digits that tell apart values `resolution` apart: by default, four significant."""
+    if value is None or not math.isfinite(value):
+        return "–"
+    step = resolution / 10 if resolution and math.isfinite(resolution) else abs(value) / 1000 or 1.0
+    decimals = max(0, -math.floor(math.log10(step)))
+    if decimals > 10 or abs(value) >= 1e15:
+        return f"{value:{sign}.4g}"
+    return f"{value:{sign},.{decimals}f}"
+
+
+def span(low: float | None, high: float | None, resolution: float | None = None) -> str:
+    """An interval, either end of which may be open."""
+    if low is None and high is None:
+        return "unknown"
+    return " … ".join("open" if end is None else figure(end, resolution) for end in (low, high))

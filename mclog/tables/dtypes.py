@@ -1,0 +1,138 @@
+"""Stored types: their plain forms, and the one type that the same column of several files can share."""
+
+from collections.abc import Callable
+from typing import cast
+
+import polars as pl
+import pyarrow as pa
+
+from mclog.errors import MclogError
+from mclog.wording import shown
+
+MAX_DEPTH = 32
+
+
+def is_text(dtype: pl.DataType) -> bool:
+    return isinstance(dtype, pl.String | pl.Categorical | pl.Enum)
+
+
+def inner_type(dtype: pl.List | pl.Array) -> pl.DataType:
+    return cast(pl.DataType, dtype.inner)
+
+
+def field_types(dtype: pl.Struct) -> dict[str, pl.DataType]:
+    return {field.name: cast(pl.DataType, field.dtype) for field in dtype.fields}
+
+
+def plain_type(dtype: pl.DataType, nested: bool = False) -> pl.DataType:
+    """An extension type's storage, Float32 for Float16, and one kind of Categorical, at any depth."""
+    if isinstance(dtype, pl.BaseExtension):
+        return plain_type(cast(pl.DataType, dtype.ext_storage()), nested)
+    if isinstance(dtype, pl.Float16):
+        return pl.Float32()
+    if isinstance(dtype, pl.Categorical | pl.Enum):
+        return pl.String() if nested else pl.Categorical()
+    if isinstance(dtype, pl.List):
+        return pl.List(plain_type(inner_type(dtype), True))
+    if isinstance(dtype, pl.Array):
+        return pl.Array(plain_type(inner_type(dtype), True), dtype.size)
+    if isinstance(dtype, pl.Struct):
+        return pl.Struct({name: plain_type(field, True) for name, field in field_types(dtype).items()})
+    return dtype
+
+
+def plain(cells: pl.Series) -> pl.Series:
+    return conformed(cells, plain_type(cells.dtype))
+
+
+def common_type(a: pl.DataType, b: pl.DataType) -> pl.DataType | None:
+    """The type that holds the values of two plain types, or None if they are different kinds of thing."""
+    if a == b or b == pl.Null:
+        return a
+    if a == pl.Null:
+        return b
+    if is_text(a) and is_text(b):
+        return pl.String()
+    if isinstance(a, pl.List | pl.Array) and isinstance(b, pl.List | pl.Array):
+        inner = common_type(inner_type(a), inner_type(b))
+        return None if inner is None else pl.List(inner)
+    if isinstance(a, pl.Struct) and isinstance(b, pl.Struct):
+        left, right = field_types(a), field_types(b)
+        fields = {
+            name: common_type(left.get(name, pl.Null()), right.get(name, pl.Null())) for name in left | right
+        }
+        known = {name: dtype for name, dtype in fields.items() if dtype is not None}
+        return pl.Struct(known) if len(known) == len(fields) else None
+    if isinstance(a, pl.Date | pl.Datetime) and isinstance(b, pl.Date | pl.Datetime):
+        zoned = {getattr(dtype, "time_zone", None) is not None for dtype in (a, b)}
+        fine = "ns" in (getattr(dtype, "time_unit", None) for dtype in (a, b))
+        return None if len(zoned) > 1 else pl.Datetime("ns" if fine else "us", "UTC" if all(zoned) else None)
+    if isinstance(a, pl.Duration) and isinstance(b, pl.Duration):
+        return pl.Duration("ns")
+    if a.is_numeric() and b.is_numeric():
+        if a.is_float() or b.is_float():
+            return pl.Float64()
+        return pl.concat([pl.DataFrame(schema={"": t}) for t in (a, b)], how="vertical_relaxed").dtypes[0]
+    return None
+
+
+def conformed(cells: pl.Series, dtype: pl.DataType) -> pl.Series:
+    """Cells in a type that `plain_type` or `common_type` gave for theirs."""
+    if cells.dtype == dtype:
+        return cells
+    if isinstance(cells.dtype, pl.BaseExtension):
+        return conformed(cells.ext.storage(), dtype)
+    if isinstance(cells.dtype, pl.Struct) and isinstance(dtype, pl.Struct):
+        # By name: files may list the fields in another order.
+        stored = {field.name: field for field in cells.struct.unnest()}
+        absent = pl.Series([None] * len(cells))
+        fields = {name: conformed(stored.get(name, absent), t) for name, t in field_types(dtype).items()}
+        return pl.select(
+            pl.when(cells.is_not_null()).then(pl.DataFrame(fields).to_struct()).alias(cells.name)
+        )[cells.name]
+    if isinstance(cells.dtype, pl.Float32) and isinstance(dtype, pl.Float64):
+        # Through its digits, so that a state 0.1 is the same in a narrow file and a wide one.
+        return cells.cast(pl.String).cast(dtype)
+    if isinstance(cells.dtype, pl.Array) and isinstance(dtype, pl.List):
+        cells = cells.arr.to_list()
+    return cells.cast(dtype)
+
+
+def depth(dtype: pl.DataType) -> int:
+    """How many lists and structs lie inside one another, counted up to just past the limit."""
+    level, deepest = [dtype], 0
+    while deepest <= MAX_DEPTH:
+        inner = [inner_type(t) for t in level if isinstance(t, pl.List | pl.Array)]
+        level = inner + [f for t in level if isinstance(t, pl.Struct) for f in field_types(t).values()]
+        if not level:
+            break
+        deepest += 1
+    return deepest
+
+
+def too_deep(place: str) -> MclogError:
+    return MclogError(f"{place} is nested deeper than the limit of {MAX_DEPTH} levels. Flatten it.")
+
+
+def arrow_types(schema: pa.Schema, name: str) -> dict[str, pl.DataType]:
+    """The types that `from_arrow` gives these columns."""
+    for field in schema:
+        level = [field.type]
+        for _ in range(MAX_DEPTH + 1):
+            level = [dtype.field(n).type for dtype in level for n in range(dtype.num_fields)]
+        if level:
+            raise too_deep(f"{name}: column {shown(field.name)}")
+    return dict(pl.Schema(_without_wide_decimals(schema)))
+
+
+def from_arrow(batch: pa.RecordBatch | pa.Table) -> pl.DataFrame:
+    schema = _without_wide_decimals(batch.schema)
+    return pl.DataFrame(batch if schema is batch.schema or schema == batch.schema else batch.cast(schema))
+
+
+def _without_wide_decimals(schema: pa.Schema) -> pa.Schema:
+    """polars has no 256-bit decimal, which is what BigQuery's BIGNUMERIC becomes. Text loses no digit."""
+    wide: Callable[[pa.DataType], bool] = pa.types.is_decimal256
+    if not any(map(wide, schema.types)):
+        return schema
+    return pa.schema([field.with_type(pa.string()) if wide(field.type) else field for field in schema])

@@ -1,0 +1,69 @@
+"""Text files as UTF-8 lines of bounded length, whatever their compression, encoding and line ends."""
+
+import codecs
+import io
+from collections.abc import Iterator
+
+from mclog.errors import MclogError
+from mclog.tables.files import File
+from mclog.tables.parts import decoding
+
+MAX_LINE_BYTES = 64_000_000
+BLOCK_BYTES = 1 << 22
+_ENCODINGS = ["utf_16", "utf_32", "cp1252"]
+
+
+def read_blocks(file: File, limit: int | None = None) -> Iterator[bytes]:
+    r"""Runs of whole lines, each ending in \n. A line of over `limit` bytes is an error."""
+    limit = limit or MAX_LINE_BYTES
+    held: list[bytes] = []
+    length = 0
+    for chunk in _utf8(file):
+        end = chunk.rfind(b"\n") + 1
+        if length + (chunk.find(b"\n") if end else len(chunk)) > limit:
+            raise MclogError(
+                f"{file.name} has a line longer than the limit of {limit:,} bytes. "
+                "Write one row on each line, or use Parquet."
+            )
+        if end:
+            yield b"".join([*held, chunk[:end]])
+            held, length = [], 0
+        held.append(chunk[end:])
+        length += len(chunk) - end
+    if length:
+        yield b"".join([*held, b"\n"])
+
+
+def read_lines(file: File, limit: int | None = None) -> Iterator[tuple[int, bytes]]:
+    """The lines that are not blank, each with its number, counted from 1."""
+    lines = (line for block in read_blocks(file, limit) for line in block.splitlines())
+    return ((number, line) for number, line in enumerate(lines, 1) if line.strip())
+
+
+def _utf8(file: File) -> Iterator[bytes]:
+    decoder = codecs.getincrementaldecoder("utf-8-sig")()
+    line_ends = io.IncrementalNewlineDecoder(None, translate=True)
+    only_ascii = True
+    with decoding(file.name, "text"), file.stream() as stream:
+        while chunk := stream.read(BLOCK_BYTES):
+            try:
+                text = decoder.decode(chunk)
+            except UnicodeDecodeError:
+                # All the candidates spell ASCII alike, so the choice can wait for the first other byte.
+                if not only_ascii:
+                    raise
+                chunk = decoder.getstate()[0] + chunk
+                decoder = codecs.getincrementaldecoder(_encoding(chunk, file.name))()
+                text, only_ascii = decoder.decode(chunk), False
+            only_ascii = only_ascii and text.isascii()
+            yield line_ends.decode(text).encode()
+        yield line_ends.decode(decoder.decode(b"", final=True), final=True).encode()
+
+
+def _encoding(sample: bytes, name: str) -> str:
+    from charset_normalizer import from_bytes
+
+    match = from_bytes(sample, cp_isolation=_ENCODINGS, threshold=1.0).best()
+    if match is None:
+        raise MclogError(f"{name} is not text in an encoding that mclog knows. Save it as UTF-8.")
+    return match.encoding

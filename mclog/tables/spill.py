@@ -1,0 +1,88 @@
+"""Frames put aside for later: in memory while they are few, then on disk."""
+
+import tempfile
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import polars as pl
+
+from mclog.errors import MclogError
+from mclog.tables.parts import FramePart, Part, Piece, regrouped
+
+
+class Spill:
+    """Holds frames in memory up to `budget` bytes, and the rest in a temporary folder until it is closed."""
+
+    def __init__(self, budget: int = 200_000_000) -> None:
+        self._room = budget
+        self._lock = threading.Lock()
+        self._folder: tempfile.TemporaryDirectory[str] | None = None
+        self._files = 0
+
+    def put(self, frame: pl.DataFrame) -> Part:
+        """Keep a frame. Any thread may call this."""
+        # polars leaves the 16 bytes that point to each text out of its estimate.
+        size = int(frame.estimated_size()) + 16 * frame.height * frame.dtypes.count(pl.String())
+        with _temporary_space():
+            with self._lock:
+                if size <= self._room:
+                    self._room -= size
+                    return FramePart(frame)
+                if self._folder is None:
+                    self._folder = tempfile.TemporaryDirectory(prefix="mclog-", ignore_cleanup_errors=True)
+                self._files += 1
+                path = Path(self._folder.name, f"{self._files}.arrow")
+            frame.write_ipc(path, compression="lz4")
+        return _SpilledPart(path, frame.height)
+
+    def stage(self, frames: Iterable[pl.DataFrame], untyped: bool = False) -> list[Piece]:
+        """Keep all of a stream of frames. With `untyped`, their text is marked as still to be typed."""
+        pieces = []
+        for frame in regrouped(frames):
+            text = frozenset(name for name, dtype in frame.schema.items() if untyped and dtype == pl.String)
+            pieces.append(Piece(self.put(frame), frame.schema, text))
+        return pieces
+
+    def close(self) -> None:
+        with self._lock:
+            if self._folder is not None:
+                self._folder.cleanup()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+@dataclass(frozen=True)
+class _SpilledPart:
+    path: Path
+    rows: int
+
+    def frames(self, columns: Sequence[str] | None = None) -> Iterator[pl.DataFrame]:
+        with _temporary_space(), self.path.open("rb") as file:
+            if columns is None:
+                frame = pl.read_ipc(file)
+            else:
+                frame = pl.scan_ipc(file).select(pl.selectors.by_name(columns)).collect()
+        yield frame
+
+    def __reduce__(self) -> tuple[type[FramePart], tuple[pl.DataFrame]]:
+        # Another machine cannot see this one's temporary folder.
+        return FramePart, (next(self.frames()),)
+
+
+@contextmanager
+def _temporary_space() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, pl.exceptions.ComputeError) as error:
+        raise MclogError(
+            f"cannot keep temporary files in {tempfile.gettempdir()} ({error}). "
+            "Free some space there, or set TMPDIR to a folder with more."
+        ) from error

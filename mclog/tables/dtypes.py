@@ -1,6 +1,5 @@
 """Stored types: their plain forms, and the one type that the same column of several files can share."""
 
-from collections.abc import Callable
 from typing import cast
 
 import polars as pl
@@ -87,9 +86,8 @@ def conformed(cells: pl.Series, dtype: pl.DataType) -> pl.Series:
         stored = {field.name: field for field in cells.struct.unnest()}
         absent = pl.Series([None] * len(cells))
         fields = {name: conformed(stored.get(name, absent), t) for name, t in field_types(dtype).items()}
-        return pl.select(
-            pl.when(cells.is_not_null()).then(pl.DataFrame(fields).to_struct()).alias(cells.name)
-        )[cells.name]
+        rows = pl.when(cells.is_not_null()).then(pl.DataFrame(fields).to_struct())
+        return pl.select(rows).to_series().alias(cells.name)
     if isinstance(cells.dtype, pl.Float32) and isinstance(dtype, pl.Float64):
         # Through its digits, so that a state 0.1 is the same in a narrow file and a wide one.
         return cells.cast(pl.String).cast(dtype)
@@ -127,12 +125,12 @@ def arrow_types(schema: pa.Schema, name: str) -> dict[str, pl.DataType]:
 
 def from_arrow(batch: pa.RecordBatch | pa.Table) -> pl.DataFrame:
     schema = _without_wide_decimals(batch.schema)
-    return pl.DataFrame(batch if schema is batch.schema or schema == batch.schema else batch.cast(schema))
+    return pl.DataFrame(batch if schema == batch.schema else batch.cast(schema))
 
 
 def _without_wide_decimals(schema: pa.Schema) -> pa.Schema:
     """polars has no 256-bit decimal, which is what BigQuery's BIGNUMERIC becomes. Text loses no digit."""
-    wide: Callable[[pa.DataType], bool] = pa.types.is_decimal256
+    wide = pa.types.is_decimal256
     if not any(map(wide, schema.types)):
         return schema
     return pa.schema([field.with_type(pa.string()) if wide(field.type) else field for field in schema])

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
+from itertools import takewhile
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -63,9 +64,8 @@ def named_format(name: str) -> str | None:
 def path_names(source: object) -> list[str] | None:
     """The paths that a source consists of, or None if it is something else, such as a frame."""
     items = source if isinstance(source, list | tuple) else [source]
-    if all(isinstance(item, str | os.PathLike) for item in items):
-        return [os.fspath(item) for item in items]
-    return None
+    names = [os.fspath(item) for item in items if isinstance(item, str | os.PathLike)]
+    return names if len(names) == len(items) else None
 
 
 def without_query(name: str) -> str:
@@ -91,10 +91,11 @@ def find_files(source: object) -> list[File]:
     for name in [name for name in names if not _is_marker(Path(name).name)] or names:
         with decoding(without_query(name)):
             root, found = _expand(name)
-        roots.append(root.split("/"))
+        roots.append(root)
         files += found
     _refuse_repeats(files)
-    depth = len(os.path.commonprefix(roots))
+    levels = zip(*(root.split("/") for root in roots), strict=False)
+    depth = len(list(takewhile(lambda level: len(set(level)) == 1, levels)))
     files = [replace(file, partition=_partition(file.path.split("/")[depth:-1])) for file in files]
     return sorted(files, key=lambda file: (natural_key(file.path), file.path))
 

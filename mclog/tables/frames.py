@@ -30,9 +30,7 @@ def frame_table(source: object, spill: Spill) -> Table:
         return _PandasTable(source)
     if hasattr(source, "__arrow_c_stream__"):
         return StreamTable(NAME, _stream(source), spill)
-    raise UsageError(
-        f"expected a path, a list of paths, or a polars, pandas or Arrow table, but got {type(source).__name__}."
-    )
+    raise UsageError(f"expected paths or a polars, pandas or Arrow table, but got {type(source).__name__}.")
 
 
 def _stream(source: object) -> Iterator[pl.DataFrame]:
@@ -61,9 +59,7 @@ class StreamTable:
         for piece in self._pieces:
             for name in kinds:
                 if name not in piece.schema:
-                    raise MclogError(
-                        f"{self.name}: row {row:,} has no {shown(name)}, though other rows have."
-                    )
+                    raise MclogError(f"{self.name}: row {row:,} has no {shown(name)}, unlike other rows.")
             row += piece.part.rows
         return self._pieces
 

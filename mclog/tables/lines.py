@@ -41,7 +41,7 @@ def read_lines(file: File, limit: int | None = None) -> Iterator[tuple[int, byte
 
 
 def _utf8(file: File) -> Iterator[bytes]:
-    decoder = codecs.getincrementaldecoder("utf-8-sig")()
+    decoder: codecs.IncrementalDecoder = codecs.getincrementaldecoder("utf-8-sig")()
     line_ends = io.IncrementalNewlineDecoder(None, translate=True)
     only_ascii = True
     with decoding(file.name, "text"), file.stream() as stream:

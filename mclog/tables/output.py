@@ -70,7 +70,7 @@ def write_tables(tables: Mapping[_Key, pl.DataFrame]) -> None:
                 with draft.open("wb") as file:
                     WRITERS[Path(path).suffix.lower()](frame, file)
             except (MclogError, pl.exceptions.PolarsError) as error:
-                raise MclogError(f"cannot write {os.fspath(path)}: {error}") from error
+                raise MclogError(f"cannot write {path}: {error}") from error
             # A full disk may show only now, and must show before any of the files takes its place.
             _flush(draft)
 

@@ -14,6 +14,7 @@ Kind = Literal["label", "id", "number", "flag", "time", "raw"]
 PART_ROWS = 250_000
 # Row groups of 2¹⁸ rows are common, and cutting one at PART_ROWS would leave a sliver.
 FRAME_ROWS = 262_144
+MAX_COLUMNS = 100_000
 
 
 class Part(Protocol):
@@ -70,6 +71,12 @@ def decoding(name: str, form: str = "a table") -> Iterator[None]:
         raise MclogError(
             f"{name} cannot be read as {form} ({cause}). If it is damaged or cut off, write or copy it again."
         ) from error
+
+
+def too_wide(name: str) -> MclogError:
+    return MclogError(
+        f"{name} has more columns than the limit of {MAX_COLUMNS:,}. Keep those that are needed."
+    )
 
 
 def regrouped(frames: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:

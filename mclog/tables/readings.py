@@ -30,9 +30,7 @@ class Reading:
             return pl.Series(cells.name, dtype=self.dtype).extend_constant(None, len(cells))
         cells = plain(cells) if self.parse is None else self.parse(plain(cells), place)
         read = conformed(cells, self.dtype)
-        if (cells.dtype.is_integer(), self.dtype.is_float()) == (True, True) or (
-            cells.dtype.is_float() and self.dtype.is_integer()
-        ):
+        if cells.dtype.is_numeric() and cells.dtype.is_float() != self.dtype.is_float():
             place.refuse(
                 cells,
                 read.cast(cells.dtype, strict=False).ne_missing(cells),
@@ -106,7 +104,7 @@ class Survey:
 
     @cached_property
     def _marks(self) -> dict[str, set[str]]:
-        """The decimal marks that each column of numbers proves. Without a comma anywhere, none is in doubt."""
+        """The decimal marks that each column of numbers proves. With no comma, none is in doubt."""
         names = [
             name
             for name, kind in self._kinds.items()

@@ -56,15 +56,11 @@ def _pieces(table: Table, partition: Partition, kinds: Mapping[str, Kind]) -> li
     if not table.columns:
         return []
     stored = {name: own for name in kinds if (own := _spelled(name, table)) is not None}
-    in_path = {folded(key): value for key, value in partition.items()}
-    constants = {
-        name: in_path[folded(name)] for name in kinds if name not in stored and folded(name) in in_path
-    }
+    path = {folded(key): value for key, value in partition.items()}
+    constants = {name: path[folded(name)] for name in kinds if name not in stored and folded(name) in path}
     # Even with no column of its own to give, a table must say how many rows it has.
-    own_kinds: dict[str, Kind] = {own: kinds[name] for name, own in stored.items()} or {
-        table.columns[0]: "raw"
-    }
-    pieces = [piece for piece in table.pieces(own_kinds) if piece.part.rows]
+    own_kinds = {own: kinds[name] for name, own in stored.items()}
+    pieces = [piece for piece in table.pieces(own_kinds or {table.columns[0]: "raw"}) if piece.part.rows]
     missing = [name for name in kinds if name not in stored and name not in constants]
     if missing and pieces:
         raise MclogError(
@@ -105,9 +101,8 @@ class _RenamedPart:
         own = list(dict.fromkeys(self.stored[name] for name in names if name in self.stored))
         if not own:
             for start in range(0, self.rows, PART_ROWS):
-                yield pl.DataFrame(
-                    [self._constant(name, min(PART_ROWS, self.rows - start)) for name in names]
-                )
+                rows = min(PART_ROWS, self.rows - start)
+                yield pl.DataFrame([self._constant(name, rows) for name in names])
             return
         for frame in self.part.frames(own):
             yield pl.DataFrame(
@@ -140,8 +135,7 @@ class _ReadPart:
             for frame in self.part.frames(names):
                 if readings:
                     place = Place(self.place.file, offset)
-                    frame = pl.DataFrame(
-                        [readings[c.name](c, place) if c.name in readings else c for c in frame]
-                    )
+                    read = [readings[c.name](c, place) if c.name in readings else c for c in frame]
+                    frame = pl.DataFrame(read)
                 offset += frame.height
                 yield frame

@@ -132,9 +132,7 @@ def _format(file: File) -> str | None:
 def _refuse_mixture(names: Sequence[str], files: Sequence[File], forms: Sequence[str | None]) -> None:
     """Among files that the user did not name one by one, another format is a copy, a result or a stray."""
     given = set(map(without_query, names))
-    found = {
-        form: file for file, form in zip(files, forms, strict=True) if file.size and file.name not in given
-    }
+    found = {form: f for f, form in zip(files, forms, strict=True) if f.size and f.name not in given}
     if len(found) > 1:
         kinds = " and ".join(f"{file.name} ({form or 'no known format'})" for form, file in found.items())
         raise MclogError(

@@ -5,7 +5,7 @@ import json
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import polars as pl
 
@@ -18,9 +18,11 @@ _SHEET_ROWS, _SHEET_COLUMNS, _CELL_CHARACTERS = 1_048_575, 16_384, 32_767
 
 
 def _json(value: object) -> str:
-    return json.dumps(
-        value, ensure_ascii=False, default=lambda v: v.hex() if isinstance(v, bytes) else str(v)
-    )
+    return json.dumps(value, ensure_ascii=False, default=_as_text)
+
+
+def _as_text(value: object) -> str:
+    return value.hex() if isinstance(value, bytes) else str(value)
 
 
 def _flat(column: pl.Series) -> pl.Series:
@@ -58,9 +60,8 @@ def _write_json_lines(frame: pl.DataFrame, file: BinaryIO) -> None:
         # JSON has no infinity, and polars would write null for it.
         if any(column.dtype.is_float() and not column.is_finite().all() for column in columns):
             for row in pl.DataFrame(columns).iter_rows(named=True):
-                file.write(
-                    (_json({name: _finite_or_text(value) for name, value in row.items()}) + "\n").encode()
-                )
+                record = {name: _finite_or_text(value) for name, value in row.items()}
+                file.write((_json(record) + "\n").encode())
         else:
             file.write(pl.DataFrame(columns).write_ndjson().encode())
 
@@ -81,20 +82,27 @@ def _write_workbook(frame: pl.DataFrame, file: BinaryIO) -> None:
         sheet.freeze_panes(1, 0)
         for position, column in enumerate(map(_flat, frame)):
             for row, value in enumerate([column.name, *column.to_list()]):
-                if isinstance(value, bool):
-                    sheet.write_boolean(row, position, value)
-                # A sheet's numbers are finite and have 15 digits; anything else keeps its value as text.
-                elif isinstance(value, int | float) and abs(value) < (
-                    1e15 if isinstance(value, int) else 1e308
-                ):
-                    sheet.write_number(row, position, value)
-                elif value is not None:
-                    if len(str(value)) > _CELL_CHARACTERS:
-                        raise MclogError(
-                            f"a cell holds {_CELL_CHARACTERS:,} characters. Write Parquet or CSV."
-                        )
-                    sheet.write_string(row, position, str(value))
+                _write_cell(sheet, row, position, value)
     file.write(content.getvalue())
+
+
+def _write_cell(sheet: Any, row: int, column: int, value: object) -> None:
+    if isinstance(value, bool):
+        sheet.write_boolean(row, column, value)
+    # A sheet's numbers are finite and have 15 digits; any other keeps its value as text.
+    elif isinstance(value, int | float) and abs(value) < (1e15 if isinstance(value, int) else 1e308):
+        sheet.write_number(row, column, _AllDigits(value))
+    elif value is not None:
+        if len(str(value)) > _CELL_CHARACTERS:
+            raise MclogError(f"a cell holds at most {_CELL_CHARACTERS:,} characters. Write Parquet or CSV.")
+        sheet.write_string(row, column, str(value))
+
+
+class _AllDigits(float):
+    """xlsxwriter formats a number to 16 digits, one short of what a float needs to read back the same."""
+
+    def __format__(self, _: str) -> str:
+        return repr(float(self)).removesuffix(".0")
 
 
 WRITERS: dict[str, Callable[[pl.DataFrame, BinaryIO], object]] = {

@@ -9,16 +9,19 @@ import polars as pl
 from mclog.errors import MclogError
 from mclog.policies.matching import fields
 from mclog.policies.probabilities import as_probabilities
+from mclog.tables.selection import folded
 from mclog.tables.spelling import as_flags
 from mclog.wording import listed, shown
 
 RECORDED = ("learned_from", "bins")
 _STATE = ("state", "states", "obs", "observation", "observations")
 _ACTION = ("action", "actions")
-_PROB = ("prob", "probs", "probability", "probabilities", "proba", "p", "pi", "π", "target_prob")
-_PROB += ("action_prob", "action_probability", "percent", "percentage", "pct", "%")
+_PROB = (
+    *("prob", "probs", "probability", "probabilities", "proba", "p", "pi", "π", "target_prob"),
+    *("action_prob", "action_probability", "percent", "percentage", "pct", "%"),
+)
 _RESULTS = {"value", "ci_low", "ci_high", "visits", "mean_return", "ordinary", "weighted", "ess", "margin"}
-_ROW_NUMBERS = r"|index|unnamed: 0|column_\d+|__\w+"
+_ROW_NUMBERS = r"|index|unnamed: 0|__index_level_\d+__"
 _ACTION_HEADER = r"^(?:(?:p|pi|prob|probability|action)[ _:]+(.+)|(?:p|pi|prob)\((.+)\))$"
 
 
@@ -34,11 +37,6 @@ class Entries:
     if_repeated: str = ""  # what else in the table may explain a pair that comes twice
     if_unsound: str = ""  # how the table was read, for when that reading fails
     certain: bool = False  # there were no probabilities: one action a state
-
-
-def folded(name: str) -> str:
-    """A name whatever its case and outer spaces."""
-    return name.strip().casefold()
 
 
 class _Columns:
@@ -82,6 +80,9 @@ def _key(name: str) -> str:
 
 def entries(table: pl.DataFrame, states: list[str], action_name: str) -> Entries:
     """Find the roles in `table`, for a log with those state columns and that name for the action."""
+    for name in table.columns:
+        if name.startswith("^") and name.endswith("$"):  # polars would take it for a pattern
+            raise MclogError(f"a column cannot be called {shown(name)}. Rename it.")
     columns = _Columns(table)
     keys = _state_columns(columns, states)
     keep = columns.take(("keep_behavior", "keep_behaviour"))
@@ -105,7 +106,7 @@ def entries(table: pl.DataFrame, states: list[str], action_name: str) -> Entries
         if len(others) < 2:
             raise MclogError(f"{missing}, nor a column of probabilities for each action. {columns.present}")
         reading = f" As {missing}, each of these was read as an action: {listed(c.name for c in others)}."
-        return _from_wide(Entries(keys, row, row, keep, row, if_unsound=reading), others)
+        return _from_wide(Entries(keys, row, row, keep, row, reading, reading), others)
     unused = listed(column.name for column in others)
     hint = f" These columns are no part of the log's state, and were not used: {unused}." if others else ""
     if prob is not None:
@@ -161,6 +162,7 @@ def _from_wide(rows: Entries, actions: list[pl.Series]) -> Entries:
         prob=pl.concat([prob.alias("prob") for prob in probs]).gather(column * len(rows.row) + row),
         keep_behavior=rows.keep_behavior.gather(row),
         row=rows.row.gather(row),
+        if_repeated=rows.if_repeated,
         if_unsound=rows.if_unsound,
     )
 

@@ -7,7 +7,9 @@ from typing import Any
 
 import polars as pl
 
-from mclog.tables.spelling import as_numbers
+from mclog.tables.dtypes import field_types, inner_type
+from mclog.tables.spelling import NOWHERE, as_numbers
+from mclog.tables.times import read_times, time_spelling
 
 _NUMBER = r"^[+\-−]?((0|[1-9]\d*)([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?$"
 _FLAGS = {"true": "1", "false": "0"}
@@ -23,7 +25,9 @@ def in_type(values: pl.Series, dtype: pl.DataType) -> pl.Series:
     if isinstance(dtype, pl.List | pl.Array):
         return _lists(values, dtype)
     if values.dtype.is_temporal() and values.dtype.base_type() == dtype.base_type():
-        return _lossless(values, dtype)
+        return _same_moments(values, dtype)
+    if dtype == pl.Binary:  # text formats hold bytes in hexadecimal
+        return as_text(values).str.decode("hex", strict=False)
     text = as_text(values)
     if dtype.is_numeric() or dtype == pl.Boolean:
         return _numbers(text.str.strip_chars().str.to_lowercase(), dtype)
@@ -51,6 +55,8 @@ def typed_out(value: object) -> str | None:
 def _plain(value: Any) -> Any:
     if isinstance(value, date | time):
         return value.isoformat()
+    if isinstance(value, bytes):
+        return value.hex()
     if hasattr(value, "tolist"):  # numpy
         return value.tolist()
     return value if isinstance(value, int | float | list | tuple | dict | None) else str(value)
@@ -99,15 +105,24 @@ def _numbers(text: pl.Series, dtype: pl.DataType) -> pl.Series:
 
 
 def _moments(text: pl.Series, dtype: pl.DataType) -> pl.Series:
+    text = _only(text, text.str.contains(r"\d[-/.: ]|\d{8}"))
+    if text.null_count() == len(text):
+        return text.cast(pl.Int64).cast(dtype)
+    moments = read_times(text, NOWHERE, *time_spelling([(text, NOWHERE)]))
+    if (moments.dtype == pl.Duration) != (dtype in (pl.Duration, pl.Time)):
+        return moments.clear(len(moments)).cast(pl.Int64).cast(dtype)
     if dtype == pl.Time:
-        return text.str.to_time("%H:%M:%S%.f", strict=False)
-    text = text.str.replace(r"^(\d{4}-\d\d-\d\d)$", "$1 00:00:00").str.replace("T", " ")
-    naive = text.str.to_datetime("%Y-%m-%d %H:%M:%S%.f", time_unit="ns", strict=False)
-    if isinstance(dtype, pl.Datetime) and dtype.time_zone:
-        zoned = text.str.to_datetime("%Y-%m-%d %H:%M:%S%.f%#z", time_unit="ns", strict=False)
-        local = naive.dt.replace_time_zone(dtype.time_zone, ambiguous="null", non_existent="null")
-        return _lossless(local.fill_null(zoned.dt.convert_time_zone(dtype.time_zone)), dtype)
-    return _lossless(naive, dtype)
+        return moments.dt.total_nanoseconds().cast(dtype, strict=False)
+    return _same_moments(moments, dtype)
+
+
+def _same_moments(moments: pl.Series, dtype: pl.DataType) -> pl.Series:
+    """A time with no zone is taken to be in the log's."""
+    zone = getattr(dtype, "time_zone", None)
+    if zone and getattr(moments.dtype, "time_zone", None) is None:
+        moments = moments.cast(pl.Datetime) if moments.dtype == pl.Date else moments
+        moments = moments.dt.replace_time_zone(zone, ambiguous="null", non_existent="null")
+    return _lossless(moments, dtype)
 
 
 def _lists(values: pl.Series, dtype: pl.List | pl.Array) -> pl.Series:
@@ -117,7 +132,7 @@ def _lists(values: pl.Series, dtype: pl.List | pl.Array) -> pl.Series:
         cells = (_parsed(cell) for cell in as_text(values))
         items = [[typed_out(item) for item in cell] if isinstance(cell, list) else None for cell in cells]
         lists = pl.Series(values.name, items, pl.List(pl.String))
-    inner = pl.Schema({"item": dtype.inner})["item"]
+    inner = inner_type(dtype)
     rows = pl.DataFrame({"item": lists}).with_row_index("row")
     filled = rows.filter(pl.col("item").list.len() > 0).explode("item")
     filled = filled.with_columns(item=in_type(filled["item"], inner), given=pl.col("item").is_not_null())
@@ -133,7 +148,7 @@ def _lists(values: pl.Series, dtype: pl.List | pl.Array) -> pl.Series:
 
 
 def _structs(values: pl.Series, dtype: pl.Struct) -> pl.Series:
-    schema = pl.Schema(dtype.to_schema())
+    schema = field_types(dtype)
     if isinstance(values.dtype, pl.Struct) and set(values.struct.fields) == set(schema):
         given = values.struct.unnest()
     else:

@@ -10,10 +10,12 @@ import polars as pl
 from numpy.typing import NDArray
 
 from mclog.errors import MclogError
-from mclog.policies.layout import RECORDED, Entries, bare_actions, entries, folded
+from mclog.policies.layout import RECORDED, Entries, bare_actions, entries
 from mclog.policies.matching import as_text, in_type, typed_out
 from mclog.policies.probabilities import rounding_slack
+from mclog.tables.dtypes import plain
 from mclog.tables.output import write_tables
+from mclog.tables.selection import folded
 from mclog.tables.source import open_source
 from mclog.wording import counted, listed, shown
 
@@ -100,11 +102,9 @@ def load_policy(source: object) -> PolicyFile:
     with open_source(source) as opened:
         selection = opened.select(dict.fromkeys(opened.columns, "raw"))
         frames = [frame for part in selection.parts for frame in part.frames()]
-        name = opened.name if opened.paths else "the policy"
-        if not frames:
-            raise MclogError(f"{name}: there are no rows.")
-        table = pl.concat(frames, rechunk=True)
-        return PolicyFile(name, list(opened.paths), _recorded(table), table)
+    table = pl.DataFrame([plain(column) for column in pl.concat(frames, rechunk=True)])
+    table = table.cast({pl.Categorical: pl.String})
+    return PolicyFile(opened.name if opened.paths else "the policy", opened.paths, _recorded(table), table)
 
 
 def write_policy(frame: pl.DataFrame, path: str | PathLike[str]) -> None:
@@ -161,7 +161,9 @@ def _checked(written: Entries, states: pl.Schema, action: pl.DataType) -> pl.Dat
             "keep_behavior": written.keep_behavior,
             "row": written.row,
         }
-    ).filter(key.is_not_null() for key in keys)
+    )
+    if keys:
+        cells = cells.filter(pl.all_horizontal(key.is_not_null() for key in keys))
     if cells.is_empty():
         raise MclogError(f"no row is a state that the log's columns {listed(states)} could hold.")
     _refuse_repeats(cells, written)

@@ -1,0 +1,1 @@
+"""Other tools' logs, read without those tools, as tables with mclog's column names."""

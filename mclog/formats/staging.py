@@ -1,0 +1,38 @@
+"""Puts a reader, which can only go through its files from the start, behind the interface of a table."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Protocol
+
+import polars as pl
+
+from mclog.tables.parts import Kind, Piece, decoding
+from mclog.tables.spill import Spill
+
+
+class Reader(Protocol):
+    """One file or data set. `form` names its format in messages, and `columns` are those of its start."""
+
+    name: str
+    form: str
+    columns: list[str]
+
+    def frames(self, columns: Sequence[str]) -> Iterator[pl.DataFrame]:
+        """One pass over all the rows, in frames of bounded size."""
+
+
+class StagedTable:
+    """Decodes only the columns that are asked for, and keeps them in the spill for the next request."""
+
+    def __init__(self, reader: Reader, spill: Spill) -> None:
+        self.name, self.columns = reader.name, reader.columns
+        self._reader, self._spill = reader, spill
+        self._staged: list[tuple[set[str], list[Piece]]] = []
+
+    def pieces(self, kinds: Mapping[str, Kind]) -> list[Piece]:
+        for columns, pieces in self._staged:
+            if columns >= set(kinds):
+                return pieces
+        with decoding(self.name, self._reader.form):
+            pieces = self._spill.stage(self._reader.frames(list(kinds)))
+        self._staged.append((set(kinds), pieces))
+        return pieces

@@ -1,0 +1,62 @@
+"""The result of `solve`."""
+
+from dataclasses import dataclass, field
+
+import polars as pl
+
+from mclog.results.page import Block, Grid, Result, figure
+from mclog.results.plain import NOT_IN_JSON
+from mclog.wording import counted, shown
+
+SHOWN_STATES = 10
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Solution(Result):
+    """A policy's exact `value` from the start, with v in `states`, q in `actions`, and the `policy` itself.
+
+    `policy_name` is None where the best policy was sought. `upper_bound` is then the most that any policy
+    can earn, which exceeds `value` only where it pays to watch a time limit. `start` is set where there is
+    just one first state.
+    """
+
+    env: str
+    value: float
+    gamma: float
+    epsilon: float
+    max_steps: int | None
+    policy_name: str | None
+    upper_bound: float | None
+    start: str | None
+    states: pl.DataFrame = field(metadata=NOT_IN_JSON)
+    actions: pl.DataFrame = field(metadata=NOT_IN_JSON)
+    policy: pl.DataFrame = field(metadata=NOT_IN_JSON)
+
+    def blocks(self) -> list[Block]:
+        heading = f"{self.env}: {counted(self.states.height, 'state')}, γ = {self.gamma:.12g}"
+        heading += f", ε = {self.epsilon:g}" if self.epsilon else ""
+        heading += f", at most {counted(self.max_steps, 'step')}" if self.max_steps else ""
+        gap = self.upper_bound is not None and _exact(self.upper_bound) != _exact(self.value)
+        best = "the best ε-soft policy" if self.epsilon else "the optimal policy"
+        subject = self.policy_name or ("the best table found" if gap else best)
+        subject = "the uniform policy" if subject == "uniform" else subject
+        answer = f"Exact value of {subject}{f', from state {self.start}' if self.start else ''}: "
+        answer += _exact(self.value)
+        if gap:
+            answer += f"\nA policy that also watches the clock could earn {_exact(self.upper_bound)}."
+        rows = [
+            [*map(shown, row[:-2]), _exact(row[-2]), shown(row[-1])]
+            for row in self.states.head(SHOWN_STATES).rows()
+        ]
+        blocks: list[Block] = [
+            heading,
+            answer,
+            Grid(self.states.columns, rows, "<" * (self.states.width - 2) + "><"),
+        ]
+        if (more := self.states.height - len(rows)) > 0:
+            blocks.append(f"… and {counted(more, 'more state')}: --states-out FILE writes them all.")
+        return blocks
+
+
+def _exact(value: float | None) -> str:
+    return figure(value, 1e-5 if value and abs(value) >= 1e-3 else None)

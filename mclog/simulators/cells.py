@@ -1,0 +1,107 @@
+"""Python and numpy values as the cells of a log, and the column type that holds them all."""
+
+from collections.abc import Mapping, Sequence
+from datetime import date, datetime
+from enum import Enum
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from mclog.errors import MclogError
+
+# A scalar's Python type, `[kind]` for a list, or `{name: kind}` for a struct; None while only None was seen.
+Kind = Any
+
+SCALARS: dict[Kind, pl.DataType] = {
+    bool: pl.Boolean(),
+    int: pl.Int64(),
+    float: pl.Float64(),
+    str: pl.String(),
+    bytes: pl.Binary(),
+    date: pl.Date(),
+    datetime: pl.Datetime("us"),
+}
+
+
+def cell(value: Any, name: str) -> Any:
+    """A plain copy. An array is a flat list; a dict or tuple is a flat dict, with fields like `state_0`."""
+    if value is None or type(value) in SCALARS:
+        if type(value) is int and not -(2**63) <= value < 2**63:
+            raise MclogError(f"{name} {value} does not fit in 64 bits. Pass it as text.")
+        if type(value) is datetime and (offset := value.utcoffset()) is not None:
+            return value.replace(tzinfo=None) - offset
+        return value
+    if isinstance(value, Enum):
+        return value.name
+    if isinstance(value, tuple):
+        keys = getattr(value, "_fields", None) or [f"{name}_{index}" for index in range(len(value))]
+        value = dict(zip(keys, value, strict=True))
+    if isinstance(value, Mapping):
+        fields = {}
+        for key, item in value.items():
+            inner = cell(item, str(key))
+            if not isinstance(inner, dict):
+                inner = {str(key): inner}
+            elif isinstance(item, Mapping) or hasattr(item, "_fields"):
+                inner = {f"{key}_{field}": each for field, each in inner.items()}
+            fields.update(inner)
+        return fields
+    if isinstance(value, list):
+        return [cell(item, name) for item in value]
+    if hasattr(value, "__array__"):
+        array = np.asarray(value)
+        if array.dtype.kind in "bif":
+            return array.ravel().tolist() if array.ndim else array.item()
+        if array.dtype.kind in "uUS":
+            return cell(array.ravel().tolist() if array.ndim else array.item(), name)
+    raise MclogError(f"{name} is a {type(value).__name__}. Pass a number, text, array, tuple or dict.")
+
+
+def kind_of(value: Any) -> Kind:
+    """The kind of a cell. Raises TypeError where a list mixes kinds."""
+    if isinstance(value, dict):
+        return {name: kind_of(field) for name, field in value.items()}
+    if isinstance(value, list):
+        types = set(map(type, value))
+        inner = None
+        for kind in types if types <= SCALARS.keys() else map(kind_of, value):
+            inner = wider(inner, kind)
+        return [inner]
+    return None if value is None else type(value)
+
+
+def wider(a: Kind, b: Kind) -> Kind:
+    """The kind that holds cells of both. Raises TypeError where there is none."""
+    if a == b or b is None:
+        return a
+    if a is None:
+        return b
+    if a in (int, float) and b in (int, float):
+        return float
+    if isinstance(a, list) and isinstance(b, list):
+        return [wider(a[0], b[0])]
+    if isinstance(a, dict) and isinstance(b, dict) and a.keys() == b.keys():
+        return {name: wider(a[name], b[name]) for name in a}
+    raise TypeError(f"{dtype_of(b)}, but earlier values are {dtype_of(a)}")
+
+
+def dtype_of(kind: Kind) -> pl.DataType:
+    if isinstance(kind, dict):
+        return pl.Struct({name: dtype_of(field) for name, field in kind.items()})
+    if isinstance(kind, list):
+        return pl.List(dtype_of(kind[0]))
+    return pl.Null() if kind is None else SCALARS[kind]
+
+
+def size_of(value: Any) -> int:
+    """About how many numbers' worth of memory a cell takes."""
+    if isinstance(value, dict):
+        return 4 + sum(map(size_of, value.values()))
+    if isinstance(value, list):
+        return 2 + (len(value) * size_of(value[0]) if value else 0)
+    return 1 + len(value) // 32 if isinstance(value, str | bytes) else 1
+
+
+def column(name: str, cells: Sequence[Any], kind: Kind) -> pl.Series:
+    return pl.Series(name, list(cells), dtype_of(kind), strict=False)

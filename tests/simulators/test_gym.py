@@ -1,0 +1,65 @@
+import json
+
+import gymnasium
+import polars as pl
+import pytest
+from polars.testing import assert_frame_equal
+
+import mclog
+
+
+def test_frozen_lake_agrees_with_its_exact_solution():
+    best = mclog.solve("gym:FrozenLake-v1")
+    assert best.max_steps == 100 and best.upper_bound == pytest.approx(0.7442, abs=1e-4)
+    played = mclog.simulate("gym:FrozenLake-v1", episodes=400, policy=best.policy, seed=1)
+    assert abs(played.mean_return - best.value) < 4 * played.standard_error
+    assert played.log.filter("truncated")["step"].to_list() == [99] * played.truncated
+
+
+def test_tuples_go_through_estimate_and_a_policy_file_and_back(tmp_path):
+    mclog.simulate("gym:Blackjack-v1", episodes=300, seed=1, output=tmp_path / "log.parquet")
+    names = ["state_0", "state_1", "state_2"]
+    policy = mclog.estimate(tmp_path / "log.parquet").states.select(*names, action="greedy_action")
+    policy.write_csv(tmp_path / "policy.csv")
+    options = {"episodes": 300, "seed": 2, "policy": tmp_path / "policy.csv"}
+    with pytest.raises(mclog.MclogError, match="no row for state state_0="):
+        mclog.simulate("gym:Blackjack-v1", **options)
+    log = mclog.simulate("gym:Blackjack-v1", missing_states="uniform", **options).log.unnest("state")
+    known = log.join(policy, on=names)
+    assert known.height > 100 and (known["action"] == known["action_right"]).all()
+    assert set(log.join(policy, on=names, how="anti")["behavior_prob"]) == {0.5}
+
+
+def test_vectors_are_lists_and_a_seed_repeats():
+    log = mclog.simulate("gym:CartPole-v1", episodes=3, seed=1, max_steps=5, target="uniform").log
+    assert log["state"].list.len().to_list() == [4] * 15
+    assert log["truncated"].to_list() == ([False] * 4 + [True]) * 3
+    env = gymnasium.make("CartPole-v1")
+    assert_frame_equal(log, mclog.simulate(env, episodes=3, seed=1, max_steps=5, target="uniform").log)
+
+
+def test_a_policy_acts_through_its_bins():
+    bins = json.dumps({"state[3]": [0]})
+    policy = pl.DataFrame({"state[3]": ["[-inf, 0)", "[0, inf)"], "action": [0, 1], "bins": bins})
+    log = mclog.simulate("gym:CartPole-v1", episodes=2, seed=1, policy=policy, max_steps=30).log
+    assert log["action"].to_list() == (log["state"].list.get(3) >= 0).cast(int).to_list()
+
+
+def test_learning_keeps_the_logs_first_visit_means():
+    result = mclog.simulate("gym:Blackjack-v1", episodes=300, seed=1, learn="epsilon-greedy")
+    table = mclog.estimate(result.log).actions.select(result.actions.columns)
+    assert_frame_equal(table, result.actions, check_dtypes=False)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("gym:Nothing-v0", {}, "gym:Nothing-v0"),
+        ("gym:Pendulum-v1", {}, "actions must be discrete"),
+        ("gym:CartPole-v1", {"learn": "epsilon-greedy"}, "observations must be discrete"),
+        ("gym:FrozenLake-v1", {"start": 3}, "cannot be placed"),
+    ],
+)
+def test_refusals(name, options, message):
+    with pytest.raises(mclog.MclogError, match=message):
+        mclog.simulate(name, **options)

@@ -1,0 +1,102 @@
+import numpy as np
+import polars as pl
+import pytest
+
+import mclog
+from mclog.simulators import writer
+from mclog.tables.stream import parquet_stream
+
+
+@pytest.fixture(params=["in memory", "set aside"])
+def path(request, tmp_path, monkeypatch):
+    if request.param == "set aside":
+        monkeypatch.setattr(writer, "WAITING_VALUES", 0)
+        monkeypatch.setattr(writer, "WAITING_BYTES", 0)
+    return tmp_path / "log.parquet"
+
+
+def test_steps_become_a_log(path):
+    with mclog.LogWriter(path) as log:
+        log.add("A", "go", 1, 0.5)
+        log.add("B", "stop", np.float32(2), 0.25, terminated=np.True_, truncated=True)
+        log.add("A", "stop", 0, 0.5, target_prob=0.2)
+        log.end_episode(truncated=True)
+        log.end_episode()
+        log.add("B", "go", -1, 0.75)
+    assert pl.read_parquet(path).rows() == [
+        (0, 0, "A", "go", 1.0, 0.5, False, False, None),
+        (0, 1, "B", "stop", 2.0, 0.25, True, False, None),
+        (1, 0, "A", "stop", 0.0, 0.5, False, True, 0.2),
+        (2, 0, "B", "go", -1.0, 0.75, False, False, None),
+    ]
+
+
+@pytest.mark.parametrize("failure", [KeyboardInterrupt, ValueError])
+def test_a_failure_keeps_every_finished_episode(path, failure):
+    with pytest.raises(failure), mclog.LogWriter(path) as log:
+        for step in range(8):
+            log.add(step, 0, 1.0, terminated=step % 3 == 2)
+        raise failure
+    assert pl.read_parquet(path)["state"].to_list() == list(range(6))
+    assert mclog.estimate(path).behavior.value == 3
+    with pytest.raises(failure), mclog.LogWriter(path):
+        raise failure
+    assert pl.read_parquet(path).height == 6
+    assert list(path.parent.iterdir()) == [path]
+
+
+@pytest.mark.parametrize(
+    ("states", "expected"),
+    [
+        ([0, 0.5, np.int8(2)], [0.0, 0.5, 2.0]),
+        ([[], [0, 0], [1, 0.5], np.ones((2, 1))], [[], [0, 0], [1, 0.5], [1, 1]]),
+        (
+            [(1, True), (1.5, np.False_)],
+            [{"state_0": 1, "state_1": True}, {"state_0": 1.5, "state_1": False}],
+        ),
+        (
+            [{"a": None, "b": {"c": 1}}, {"b": {"c": 0.5}, "a": "x"}],
+            [{"a": None, "b_c": 1}, {"a": "x", "b_c": 0.5}],
+        ),
+    ],
+)
+def test_a_column_widens_to_hold_later_values(path, states, expected):
+    with mclog.LogWriter(path) as log:
+        for state in states:
+            log.add(state, 0, 0)
+    assert pl.read_parquet(path)["state"].to_list() == expected
+
+
+def test_a_state_changed_in_place_is_logged_as_it_was(path):
+    state = np.zeros(1)
+    with mclog.LogWriter(path) as log:
+        for _ in range(3):
+            log.add(state, 0, 0)
+            state += 1
+    assert pl.read_parquet(path)["state"].to_list() == [[0], [1], [2]]
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [
+        (("A", 0, 0, 0.5), "state A is String, but earlier values are Int64"),
+        ((object(), 0, 0, 0.5), "state is a object"),
+        ((2**64, 0, 0, 0.5), "does not fit"),
+        ((0.5, 0, float("nan"), 0.5), "reward must be a finite number"),
+        ((1, 0, 0, -0.69), r"must be in \(0, 1\]"),
+        ((1, 0, 0), "on every step"),
+    ],
+)
+def test_a_bad_step_is_refused_at_once(path, step, message):
+    with mclog.LogWriter(path) as log:
+        log.add(1, 0, 0, 0.5, terminated=True)
+        with pytest.raises(mclog.MclogError, match=f"episode 1, step 0: .*{message}"):
+            log.add(*step)
+    assert pl.read_parquet(path)["state"].to_list() == [1]
+
+
+def test_a_stream_that_fails_leaves_nothing(tmp_path):
+    with pytest.raises(KeyboardInterrupt), parquet_stream(tmp_path / "log.parquet") as write:
+        write(pl.DataFrame({"step": np.arange(300_000)}).to_arrow())
+        raise KeyboardInterrupt
+    assert list(tmp_path.iterdir()) == []

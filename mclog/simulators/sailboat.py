@@ -13,19 +13,10 @@ from mclog.simulators.transitions import from_transitions
 SIZE = 5
 START = {"x": 2, "y": 0, "wind": "N", "tack": "port"}
 MARK = (2, 4)
-TIME_LIMIT = 50
+TIME_LIMIT = 20
 TACKING_COST = 2.0
-# Clockwise, with the move east and north.
-HEADINGS = {
-    "N": (0, 1),
-    "NE": (1, 1),
-    "E": (1, 0),
-    "SE": (1, -1),
-    "S": (0, -1),
-    "SW": (-1, -1),
-    "W": (-1, 0),
-    "NW": (-1, 1),
-}
+# Clockwise, an eighth of a turn apart, with the move east and north.
+HEADINGS = {"W": (-1, 0), "NW": (-1, 1), "N": (0, 1), "NE": (1, 1), "E": (1, 0)}
 # Where the wind comes from now, and where it may come from next.
 SHIFTS = {
     "NW": {"NW": 0.7, "N": 0.3},
@@ -37,11 +28,11 @@ SHIFTS = {
 def _outcomes(x: int, y: int, wind: str, tack: str, heading: str) -> Iterator[dict[str, Any]]:
     state = {"x": x, "y": y, "wind": wind, "tack": tack}
     compass = list(HEADINGS)
-    # Eighths of a turn, clockwise from the wind: 0 is the no-go zone, and 4 is a run on either tack.
-    angle = (compass.index(heading) - compass.index(wind)) % 8
-    new_tack = tack if angle in (0, 4) else "port" if angle < 4 else "starboard"
+    # Clockwise from the wind: 0 is the no-go zone, where the boat makes no way.
+    angle = compass.index(heading) - compass.index(wind)
+    new_tack = tack if angle == 0 else "port" if angle > 0 else "starboard"
     east, north = HEADINGS[heading]
-    if angle != 0 and 0 <= x + east < SIZE and 0 <= y + north < SIZE:
+    if angle != 0 and 0 <= x + east < SIZE and y + north < SIZE:
         x, y = x + east, y + north
     for new_wind, prob in SHIFTS[wind].items():
         yield {

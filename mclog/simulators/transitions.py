@@ -102,7 +102,10 @@ def _check_cells(name: str, table: pl.DataFrame) -> None:
 
 
 def _positions(values: pl.Series, labels: pl.Series) -> Ints:
-    """Where each value stands among the labels; −1 where it is not one of them."""
+    """Where each value stands among the sorted labels; −1 where it is not one of them."""
+    if values.dtype == labels.dtype == pl.Int64 and labels[0] == 0 and labels[-1] == len(labels) - 1:
+        numbers = values.fill_null(-1).to_numpy()  # labels 0 … n − 1 are their own positions
+        return np.where((numbers >= 0) & (numbers < len(labels)), numbers, -1)
     if values.dtype != labels.dtype:
         both = values.dtype, labels.dtype
         if values.dtype == pl.Null or any(kind.is_nested() for kind in both):

@@ -39,15 +39,15 @@ def test_logged_returns_average_to_the_exact_value(env, options):
 
 def test_the_file_is_the_frame_and_its_episodes_are_whole(tmp_path):
     path = tmp_path / "log.parquet"
-    result = mclog.simulate("sailboat", episodes=8000, seed=2, output=path)
+    result = mclog.simulate("sailboat", episodes=25_000, seed=2, output=path)
     log = pl.read_parquet(path)
-    assert_frame_equal(log, mclog.simulate("sailboat", episodes=8000, seed=2).log)
+    assert_frame_equal(log, mclog.simulate("sailboat", episodes=25_000, seed=2).log)
     assert pq.ParquetFile(path).metadata.row_group(0).num_rows == 250_000
-    assert log["episode"].unique(maintain_order=True).to_list() == list(range(8000))
+    assert log["episode"].unique(maintain_order=True).to_list() == list(range(25_000))
     assert log.select((pl.col("step") == pl.int_range(pl.len()).over("episode")).all()).item()
     assert ((log["terminated"] ^ log["truncated"]) == log["episode"].is_last_distinct()).all()
-    assert log.filter("truncated")["step"].to_list() == [49] * result.truncated
-    assert 0 < result.truncated < 8000
+    assert log.filter("truncated")["step"].to_list() == [19] * result.truncated
+    assert 0 < result.truncated < 25_000
 
 
 def test_compiling_and_batch_sizes_change_nothing(monkeypatch):

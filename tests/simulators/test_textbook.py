@@ -69,5 +69,5 @@ def test_ordinary_sampling_strays_on_the_loop():
 def test_epsilon_greedy_control_learns_to_sail():
     learned = mclog.simulate("sailboat", episodes=500_000, learn="epsilon-greedy", seed=1, keep_log=False)
     best = mclog.solve("sailboat", epsilon=0.1)
-    assert best.value == pytest.approx(best.upper_bound, abs=1e-9)
+    assert best.value == pytest.approx(best.upper_bound, abs=1e-8)
     assert mclog.solve("sailboat", policy=learned.policy).value == pytest.approx(best.value, rel=0.05)

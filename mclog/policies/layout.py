@@ -66,9 +66,9 @@ class _Columns:
             parent = pending.pop()
             for field in parent.struct.unnest():
                 path = f"{parent.name}.{field.name}"
-                self.free.setdefault(field.name, field)
-                self.free.setdefault(path.partition(".")[2], field)
-                self.free.setdefault(path, field)
+                # The log puts state_ before a field whose own name a result table needs.
+                for name in (field.name, path, f"state_{field.name}"):
+                    self.free.setdefault(name, field)
                 if isinstance(field.dtype, pl.Struct):
                     pending.append(field.alias(path))
 
@@ -94,7 +94,7 @@ def entries(table: pl.DataFrame, states: list[str], action_name: str) -> Entries
     prob = columns.take(_PROB)
     row = pl.int_range(1, table.height + 1, eager=True)
     others = [c for n, c in columns.free.items() if not re.fullmatch(_ROW_NUMBERS, folded(n))]
-    others = [column for column in others if column.name in table.columns and not column.dtype.is_nested()]
+    others = [column for column in others if not column.dtype.is_nested()]
     if prob is None:
         _refuse_estimates(others, keys, action)
     if action is None:
@@ -122,9 +122,10 @@ def bare_actions(action: pl.Series) -> pl.Series:
 
 
 def _state_columns(columns: _Columns, states: list[str]) -> list[pl.Series]:
-    if any(name not in columns.free for name in states):
-        columns.unnest()
+    own = set(columns.free)
+    columns.unnest()
     found = [columns.take((name,)) for name in states]
+    columns.free = {name: column for name, column in columns.free.items() if name in own}
     if states and all(column is None for column in found) and (whole := columns.take(_STATE)) is not None:
         if len(states) == 1:
             return [whole]

@@ -12,6 +12,7 @@ from mclog.tables.spelling import NOWHERE, as_numbers
 from mclog.tables.times import read_times, time_spelling
 
 _NUMBER = r"^[+\-−]?((0|[1-9]\d*)([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?$"
+_GROUPED = r"^[+\-−]?[1-9]\d{0,2}([\s'’.,]\d{3})+$"
 _FLAGS = {"true": "1", "false": "0"}
 _LOOSE_FLAGS = {**_FLAGS, "yes": "1", "no": "0", "t": "1", "f": "0"}
 
@@ -92,12 +93,19 @@ def _parsed(cell: str | None) -> object:
 def _numbers(text: pl.Series, dtype: pl.DataType) -> pl.Series:
     text = text.replace(_LOOSE_FLAGS if dtype == pl.Boolean else _FLAGS)
     # Words and ids such as 007 are no numbers, and must not make the whole column unreadable.
-    text = _only(text, text.str.contains(_NUMBER + "|^-?inf$"))
+    text = _only(text, text.str.contains(f"{_NUMBER}|{_GROUPED}|^-?inf$"))
     if dtype.is_float():
         return as_numbers(text).cast(dtype)
     if dtype.is_decimal():
         exact = text.cast(dtype, strict=False)
         return _only(exact, exact.cast(pl.String).cast(pl.Float64) == as_numbers(text))
+    # Whole numbers printed with three decimals all end in .000; any other such point may group thousands.
+    if not text.drop_nulls().str.ends_with(".000").all():
+        NOWHERE.refuse(
+            text,
+            text.str.contains(r"^-?[1-9]\d{0,2}\.\d{3}$"),
+            "is ambiguous, as the log has whole numbers there. Write it with no decimals or thousands marks.",
+        )
     whole = text.str.replace(r"\.0*$", "").cast(pl.Int128, strict=False)
     rest = as_numbers(_only(text, whole.is_null()))
     rest = _only(rest, (rest == rest.floor()) & (rest.abs() <= 2**53)).cast(pl.Int128)

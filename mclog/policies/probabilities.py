@@ -9,13 +9,14 @@ from mclog.wording import shown
 # Half-precision softmax outputs miss 1 by the least; past the most, a row is likelier lost than rounded.
 _LEAST_SLACK = 0.001
 _MOST_SLACK = 0.04
+_FRACTION = r"^\s*([0-9]+) ?/ ?([0-9]+)\s*$"
 
 
 def as_probabilities(column: pl.Series) -> pl.Series:
     """One number a cell, where `1/3` is a number too."""
-    if column.dtype == pl.String and column.str.contains("/", literal=True).any():
-        above, below = column.str.splitn("/", 2).struct.unnest()
-        return as_numbers(above.alias(column.name)) / as_numbers(below.alias(column.name)).fill_null(1.0)
+    if column.dtype == pl.String and column.str.contains(_FRACTION).any():
+        below = as_numbers(column.str.extract(_FRACTION, 2)).fill_null(1.0)
+        return as_probabilities(column.str.replace(_FRACTION, "$1")) / below
     numbers = as_numbers(column)
     if numbers.dtype != pl.Float64:
         raise MclogError(

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from mclog.errors import MclogError
 from mclog.policies.layout import RECORDED, Entries, bare_actions, entries
 from mclog.policies.matching import as_text, in_type, typed_out
 from mclog.policies.probabilities import rounding_slack
-from mclog.tables.dtypes import plain
+from mclog.tables.dtypes import is_text, plain
 from mclog.tables.output import write_tables
 from mclog.tables.selection import folded
 from mclog.tables.source import open_source
@@ -55,20 +56,24 @@ class PolicyTable:
     def spelled_like(self, labels: pl.DataFrame) -> "PolicyTable":
         """Respell text as in the like-named columns of `labels`, where only case or outer spaces differ.
 
-        A spelling is changed only when both the policy and the log have just one of its kind.
+        A value stays as it is where the log has several such spellings, or the change would merge two rows.
         """
         frame = self.frame
         for name in (*self.states, "action"):
-            if name in labels.columns and frame.schema[name] == pl.String:
-                pairs = _sole_spellings(frame[name]).join(_sole_spellings(labels[name]), on="folded")
-                frame = frame.with_columns(frame[name].replace(pairs["text"], pairs["text_right"]))
+            if name not in labels.columns or frame.schema[name] != pl.String:
+                continue
+            logged = labels[name].drop_nulls().unique().cast(pl.String)
+            logged = logged.filter(_bare(logged).is_unique())
+            respelled = _bare(frame[name]).replace_strict(_bare(logged), logged, default=frame[name])
+            key = pl.struct(*self.states, *(["action"] if name == "action" else []))
+            keys = frame.with_columns(respelled).select(key=key, was=frame[name])
+            merges = keys.select(pl.col("was").n_unique().over("key") > 1).to_series()
+            frame = frame.with_columns(frame[name].zip_with(merges, respelled))
         return replace(self, frame=frame)
 
 
-def _sole_spellings(labels: pl.Series) -> pl.DataFrame:
-    text = labels.drop_nulls().unique().cast(pl.String)
-    spellings = pl.DataFrame({"text": text, "folded": text.str.strip_chars().str.to_lowercase()})
-    return spellings.filter(pl.col("folded").is_unique())
+def _bare(text: pl.Series) -> pl.Series:
+    return text.str.strip_chars().str.to_lowercase()
 
 
 @dataclass(frozen=True)
@@ -109,6 +114,15 @@ def load_policy(source: object) -> PolicyFile:
 
 def write_policy(frame: pl.DataFrame, path: str | PathLike[str]) -> None:
     """Write a policy in the format that the path's extension names. `load_policy` reads it back the same."""
+    if Path(path).suffix.lower() == ".xlsx":
+        for column in (column.cast(pl.String) for column in frame if is_text(column.dtype)):
+            if len(lost := column.filter(column.str.contains(r"^$|^\s|\s$"))):
+                raise MclogError(
+                    f"{path}: the {shown(column.name)} '{shown(lost[0])}' is empty or has outer spaces, and "
+                    "would not read back the same from a workbook. Write Parquet or CSV."
+                )
+        # A sheet keeps 16 digits of a number, and a state may need 17.
+        frame = frame.with_columns(pl.col(pl.Float64).exclude("prob").cast(pl.String))
     write_tables({path: frame})
 
 

@@ -6,18 +6,22 @@ from typing import TYPE_CHECKING, Any
 from mclog.errors import MclogError, UsageError
 
 if TYPE_CHECKING:
+    from mclog.api.check import check as check
+    from mclog.api.compare import compare as compare
+    from mclog.api.convert import convert as convert
     from mclog.api.estimate import estimate as estimate
+    from mclog.api.improve import improve as improve
+    from mclog.api.report import report as report
     from mclog.api.simulate import simulate as simulate
     from mclog.api.solve import solve as solve
     from mclog.simulators.writer import LogWriter as LogWriter
 
 __version__ = "0.1.0"
 
+_COMMANDS = ("estimate", "compare", "improve", "check", "report", "convert", "simulate", "solve")
 # Loaded on first use, so that `mclog --help` pays for no numerical library.
 _HOMES = {
-    "estimate": "api.estimate",
-    "simulate": "api.simulate",
-    "solve": "api.solve",
+    **{name: f"api.{name}" for name in _COMMANDS},
     "LogWriter": "simulators.writer",
 }
 __all__ = ["MclogError", "UsageError", *_HOMES]

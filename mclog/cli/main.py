@@ -3,6 +3,12 @@
 import click
 
 from mclog import __version__
+from mclog.cli.checking import check
+from mclog.cli.converting import convert
+from mclog.cli.evaluating import compare, estimate
+from mclog.cli.improving import improve
+from mclog.cli.reporting import report
+from mclog.cli.simulators import simulate, solve
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -15,6 +21,10 @@ def main() -> None:
       mclog simulate blackjack --episodes 100000 -o log.parquet
       mclog estimate log.parquet
     """
+
+
+for command in (estimate, compare, improve, check, report, convert, simulate, solve):
+    main.add_command(command)
 
 
 def run() -> None:

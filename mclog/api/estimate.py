@@ -1,0 +1,59 @@
+"""`mclog.estimate`."""
+
+from typing import Literal, Unpack
+
+from mclog.analyses.estimation import Wishes, estimation
+from mclog.analyses.evaluation import Settings
+from mclog.errors import UsageError
+from mclog.log.log import open_log
+from mclog.options import Reading, check_choice
+from mclog.policies.choice import choose_target
+from mclog.results.estimate import Estimate
+from mclog.tables.output import StrPath, check_output, write_tables
+
+
+def estimate(
+    log: object,
+    *,
+    target: object = None,
+    gamma: float = 1.0,
+    visit: Literal["first", "every"] = "first",
+    level: float = 0.95,
+    return_range: tuple[float, float] | None = None,
+    missing_states: Literal["error", "behavior"] = "error",
+    in_sample: bool = False,
+    by: str | None = None,
+    tables: bool | None = None,
+    states_out: StrPath | None = None,
+    actions_out: StrPath | None = None,
+    scheduler: object = None,
+    **reading: Unpack[Reading],
+) -> Estimate:
+    """The logging policy's value, a target's value by importance sampling, and tables of v(s) and q(s, a).
+
+    `log` is a path, a list of paths, or a polars, pandas or Arrow table. `target` is a policy table (a path,
+    a frame or a dict), `"uniform"`, the name of a column of probabilities, or a function of a frame of
+    states. Without it the target is the `target_prob` column, if there is one. Raises MclogError if the input
+    cannot give a right answer.
+    """
+    settings = Settings(gamma, level, return_range, missing_states, in_sample)
+    check_choice("visit", visit, ("first", "every"))
+    outputs = {
+        name: path for name, path in (("states", states_out), ("actions", actions_out)) if path is not None
+    }
+    if outputs and tables is False:
+        raise UsageError("--no-tables leaves no table to write.")
+    if len(outputs) == 2 and states_out == actions_out:
+        raise UsageError("two outputs name the same file. Give each its own.")
+    with open_log(log, reading, scheduler) as opened:
+        choices = [choice] if (choice := choose_target(opened, target)) else []
+        for path in outputs.values():
+            check_output(path, [*opened.paths, *(choice.paths if choice else ())])
+        if "states" in outputs and not opened.has_states:
+            opened.roles.require("state")
+        if "actions" in outputs:
+            opened.roles.require("action")
+        wishes = Wishes(True if outputs else tables, visit == "every", by)
+        result, _ = estimation(opened, choices, settings, wishes, {})
+    write_tables({path: getattr(result, name) for name, path in outputs.items()})
+    return result

@@ -1,0 +1,89 @@
+"""Options that several commands share."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, get_args
+
+import click
+
+from mclog.options import Help, Reading, choices
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def together(*decorators: Callable[[F], F]) -> Callable[[F], F]:
+    def apply(function: F) -> F:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return apply
+
+
+class ReadingOption(click.Option):
+    """Listed under a heading of its own in a command's help."""
+
+
+class LogCommand(click.Command):
+    """A command that takes logs, and so every reading option."""
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self.params.insert(
+            0, click.Argument(["log"], nargs=-1, required=True, type=click.Path(readable=False))
+        )
+        several = any(param.name == "target" and param.multiple for param in self.params)
+        for name, annotation in Reading.__annotations__.items():
+            kind, about = get_args(annotation)
+            if several and name.startswith("target_"):
+                about = about._replace(repeatable=True)
+            self.params.append(
+                ReadingOption([f"--{name.replace('_', '-')}"], **_described(name, kind, about))
+            )
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, reading in (("Options", False), ("Reading the log", True)):
+            options = [p for p in self.get_params(ctx) if isinstance(p, ReadingOption) == reading]
+            with formatter.section(title):
+                formatter.write_dl([record for p in options if (record := p.get_help_record(ctx))])
+
+
+def _described(name: str, kind: object, about: Help) -> dict[str, Any]:
+    if kind is bool:
+        return {"help": about.text, "is_flag": True}
+    if choices(name):
+        return {"help": about.text, "type": click.Choice(choices(name))}
+    return {"help": about.text, "metavar": about.metavar, "multiple": about.repeatable}
+
+
+def target_option(text: str, *, multiple: bool = False) -> Callable[[F], F]:
+    """With `multiple`, --target-prob and --target-logp may be repeated too."""
+    kinds = "a policy table, a column of probabilities, or uniform"
+    return click.option(
+        "--target",
+        metavar="POLICY",
+        multiple=multiple,
+        type=click.Path(readable=False),
+        help=f"{text}: {kinds}.",
+    )
+
+
+gamma_option = click.option(
+    "--gamma", type=float, default=1.0, metavar="G", help="The discount.  [default: 1]"
+)
+scheduler_option = click.option("--scheduler", metavar="tcp://HOST:PORT", help="Run on this Dask cluster.")
+missing_states_option = click.option(
+    "--missing-states",
+    type=click.Choice(["error", "behavior"]),
+    help="Refuse a logged state that a policy lacks, or keep the logging policy there.  [default: error]",
+)
+in_sample_option = click.option(
+    "--in-sample", is_flag=True, help="Score a learned policy on the episodes that it was learned from, too."
+)
+scoring_options: Callable[[Any], Any] = together(
+    gamma_option,
+    click.option("--level", type=float, default=0.95, metavar="P", help="Of the intervals.  [default: 0.95]"),
+    click.option(
+        "--return-range", type=float, nargs=2, metavar="LOW HIGH", help="Bounds on any episode's return."
+    ),
+    missing_states_option,
+)

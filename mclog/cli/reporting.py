@@ -1,0 +1,31 @@
+"""The `report` command."""
+
+from typing import Any
+
+import click
+
+from mclog.cli.mirror import json_option, mirror
+from mclog.cli.options import LogCommand, in_sample_option, scoring_options, target_option
+
+
+@click.command(cls=LogCommand)
+@target_option("A policy to evaluate, once for each", multiple=True)
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(),
+    metavar="FILE",
+    required=True,
+    help="Write the page to this .html file.",
+)
+@scoring_options
+@in_sample_option
+@json_option
+def report(log: tuple[str, ...], **options: Any) -> None:
+    """Write one page, with charts, to decide from.
+
+    \b
+    Example:
+      mclog report data/blackjack.parquet -o report.html
+    """
+    mirror(list(log), **options)

@@ -1,0 +1,128 @@
+"""Returns and importance weights along episodes.
+
+Row t holds Sₜ, Aₜ and the reward Rₜ₊₁ that followed. Episode e is rows offsets[e] … offsets[e + 1] − 1.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from mclog.compiled import Floats, Ints, kernel, subroutine
+
+# A mantissa stays within these, so that its square times a squared return is still a float.
+SMALLEST, LARGEST = 2.0**-300, 2.0**300
+# Shifting any float by this many bits gives 0 or infinity.
+FAR = 2200
+
+
+class Scaled(NamedTuple):
+    """Numbers mantissa · 2^scale, which neither overflow nor underflow. An empty `scale` is all zeros."""
+
+    mantissa: Floats
+    scale: Ints
+
+    def take(self, rows: Ints) -> "Scaled":
+        return Scaled(self.mantissa[rows], self.scale[rows] if len(self.scale) else self.scale)
+
+    def floats(self) -> Floats:
+        """As plain floats: infinite or 0 beyond their range."""
+        return unscaled(self.mantissa, self.scale) if len(self.scale) else self.mantissa
+
+
+def scaled(values: Floats) -> Scaled:
+    return Scaled(values, np.empty(0, np.int64))
+
+
+def unscaled(mantissa: Floats, scale: Ints) -> Floats:
+    with np.errstate(all="ignore"):
+        return np.ldexp(mantissa, np.clip(scale, -FAR, FAR).astype(np.int32))
+
+
+def from_logarithms(logarithms: Floats) -> Scaled:
+    """exp(logarithms), however large or small."""
+    extreme = np.isfinite(logarithms) & (np.abs(logarithms) > 700)
+    if not extreme.any():
+        return scaled(np.exp(logarithms))
+    # Stand-ins for log 0, such as −1e30, must not overflow the sum of an episode's scales.
+    scale = np.where(extreme, np.clip(np.floor(logarithms / math.log(2)), -1e10, 1e10), 0)
+    return Scaled(np.exp(np.minimum(logarithms - scale * math.log(2), 700)), scale.astype(np.int64))
+
+
+@subroutine
+def _times(mantissa: float, scale: int, factor: float) -> tuple[float, int]:
+    product = mantissa * factor
+    if SMALLEST <= product <= LARGEST or mantissa == 0 or factor == 0:
+        return product, scale
+    left, left_scale = math.frexp(mantissa)
+    right, right_scale = math.frexp(factor)
+    return left * right, scale + left_scale + right_scale
+
+
+@kernel
+def discounted_returns(reward: Floats, offsets: Ints, gamma: float) -> Floats:
+    """Gₜ = Rₜ₊₁ + γ Gₜ₊₁."""
+    returns = np.empty(len(reward))
+    for episode in range(len(offsets) - 1):
+        g = 0.0
+        for t in range(offsets[episode + 1] - 1, offsets[episode] - 1, -1):
+            g = reward[t] + gamma * g
+            returns[t] = g
+    return returns
+
+
+@kernel
+def _remaining_products(ratio: Floats, ratio_scale: Ints, offsets: Ints) -> tuple[Floats, Ints, bool]:
+    mantissas, scales, any_scale = np.empty(len(ratio)), np.empty(len(ratio), np.int64), False
+    for episode in range(len(offsets) - 1):
+        mantissa, scale = 1.0, 0
+        for t in range(offsets[episode + 1] - 1, offsets[episode] - 1, -1):
+            mantissa, scale = _times(mantissa, scale + (ratio_scale[t] if len(ratio_scale) else 0), ratio[t])
+            mantissas[t], scales[t] = mantissa, scale
+            any_scale |= scale != 0
+    return mantissas, scales, any_scale
+
+
+def remaining_weights(ratios: Scaled, offsets: Ints) -> Scaled:
+    """ρₜ = Π π(Aₖ|Sₖ) / b(Aₖ|Sₖ) over k = t … T − 1."""
+    mantissa, scale, any_scale = _remaining_products(*ratios, offsets)
+    return Scaled(mantissa, scale) if any_scale else scaled(mantissa)
+
+
+def following_weights(weights: Scaled, offsets: Ints) -> Scaled:
+    """ρₜ₊₁, from ρₜ: the weight without the step's own ratio, and 1 at an episode's last step."""
+    mantissa, scale = np.roll(weights.mantissa, -1), np.roll(weights.scale, -1)
+    last = offsets[1:] - 1
+    mantissa[last] = 1.0
+    if len(scale):
+        scale[last] = 0
+    return Scaled(mantissa, scale)
+
+
+@kernel
+def per_decision_returns(
+    reward: Floats, ratio: Floats, ratio_scale: Ints, offsets: Ints, gamma: float
+) -> Floats:
+    """Σₜ γᵗ ρ₀:ₜ Rₜ₊₁ for each episode: a reward is weighted by the ratios up to its own step."""
+    totals = np.empty(len(offsets) - 1)
+    for episode in range(len(offsets) - 1):
+        # γᵗ is folded into the weight: alone, it could underflow while the product is still large.
+        total, mantissa, scale = 0.0, 1.0, 0
+        for t in range(offsets[episode], offsets[episode + 1]):
+            mantissa, scale = _times(mantissa, scale + (ratio_scale[t] if len(ratio_scale) else 0), ratio[t])
+            if scale == 0:
+                total += mantissa * reward[t]
+            elif scale > -FAR:
+                total += np.ldexp(mantissa * reward[t], np.int32(min(scale, FAR)))
+            mantissa, scale = _times(mantissa, scale, gamma)
+        totals[episode] = total
+    return totals
+
+
+def weight_gaps(first: Scaled, second: Scaled) -> Scaled:
+    """first − second."""
+    if not len(first.scale) and not len(second.scale):
+        return scaled(first.mantissa - second.mantissa)
+    scales = [np.where(w.mantissa == 0, 0, w.scale if len(w.scale) else 0) for w in (first, second)]
+    top = np.maximum(np.maximum(*scales), 0)
+    return Scaled(unscaled(first.mantissa, scales[0] - top) - unscaled(second.mantissa, scales[1] - top), top)

@@ -1,0 +1,141 @@
+"""Whole episodes, as flat columns plus offsets."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+import polars as pl
+
+from mclog.compiled import Bools, Floats, Ints
+from mclog.log.ids import stable_keys
+from mclog.log.layout import ROW, STATE, Layout
+from mclog.wording import shown
+
+T = TypeVar("T")
+
+
+class remembered(Generic[T]):
+    """`functools.cached_property` without the lock through which Python 3.11 makes all threads take turns."""
+
+    def __init__(self, compute: Callable[[Any], T]) -> None:
+        self.compute = compute
+
+    def __get__(self, instance: Any, owner: type | None = None) -> T:
+        value = vars(instance)[self.compute.__name__] = self.compute(instance)
+        return value
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Episode e is rows offsets[e] … offsets[e + 1] − 1 of `frame`, as `Layout.canonical` makes it."""
+
+    frame: pl.DataFrame
+    offsets: Ints
+    layout: Layout
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    @property
+    def steps(self) -> int:
+        return self.frame.height
+
+    @property
+    def firsts(self) -> Ints:
+        return self.offsets[:-1]
+
+    @remembered
+    def lasts(self) -> Ints:
+        return self.offsets[1:] - 1
+
+    @remembered
+    def lengths(self) -> Ints:
+        return np.diff(self.offsets)
+
+    def numbers(self, column: str) -> Floats:
+        values = self.frame[column].to_numpy()
+        values.flags.writeable = False  # copied or not, one compiled signature serves
+        return values
+
+    @remembered
+    def reward(self) -> Floats:
+        return self.numbers("reward")
+
+    @remembered
+    def states(self) -> pl.DataFrame:
+        """The state's columns, under the names that results give them."""
+        return pl.DataFrame(
+            [
+                self.frame[name].alias(name.removeprefix(STATE))
+                for name in self.frame.columns
+                if name.startswith(STATE)
+            ]
+        )
+
+    @remembered
+    def ids(self) -> pl.Series:
+        return self.frame["episode"].gather(self.firsts)
+
+    @remembered
+    def keys(self) -> Ints:
+        """For each episode, an integer that depends on its id alone."""
+        return stable_keys(self.ids)
+
+    def flagged(self, flag: str) -> Bools:
+        """For each episode, whether its last row is `terminated`, or `truncated`."""
+        if flag not in self.layout.roles:
+            return np.zeros(len(self), bool)
+        return self.frame[flag].gather(self.lasts).fill_null(False).to_numpy()
+
+    @remembered
+    def endless(self) -> Bools:
+        """Episodes with no end flag. With `truncated` alone, a log cannot mark a natural end."""
+        if "terminated" not in self.layout.roles:
+            return np.zeros(len(self), bool)
+        return ~(self.flagged("terminated") | self.flagged("truncated"))
+
+    @remembered
+    def first_steps(self) -> Floats | Ints:
+        return self.frame["step"].to_numpy()[self.firsts]
+
+    @remembered
+    def unfinished(self) -> Bools:
+        """Episodes that lack their end or their start."""
+        start = self.layout.first_step
+        return self.endless if start is None else self.endless | (self.first_steps > start)
+
+    def take(self, episodes: Bools) -> "Batch":
+        if episodes.all():
+            return self
+        frame = self.frame.filter(pl.Series(np.repeat(episodes, self.lengths)))
+        return Batch(frame, np.append(0, np.cumsum(self.lengths[episodes])), self.layout)
+
+    def episode_of(self, rows: Ints) -> Ints:
+        return self.offsets.searchsorted(rows, "right") - 1
+
+    def file(self, row: int) -> str:
+        return self.layout.files[int(self.layout.file_of(self.frame[ROW][int(row)]))][0]
+
+    def place(self, row: int) -> str:
+        """`episode 812, step 4`, or where those do not pin the row down, its number in its file."""
+        cells = {
+            role: self.frame[role][int(row)] for role in ("episode", "step") if role in self.layout.roles
+        }
+        parts = [f"{role} {shown(cell)}" for role, cell in cells.items() if cell is not None]
+        if len(parts) < 2:
+            number = self.frame[ROW][int(row)]
+            parts.append(f"row {number - self.layout.file_starts[self.layout.file_of(number)] + 1:,}")
+        return ", ".join(parts)
+
+
+def batch_of(frame: pl.DataFrame, layout: Layout) -> Batch:
+    """Take each run of rows with one id as an episode."""
+    ids = frame["episode"]
+    boundary = np.ones(len(ids) + 1, bool)
+    if ids.dtype.is_integer() and ids.dtype != pl.Int128 and not ids.has_nulls():
+        numbers = ids.to_numpy()
+        np.not_equal(numbers[1:], numbers[:-1], out=boundary[1:-1])
+    else:
+        boundary[1:-1] = ids[1:].ne_missing(ids[:-1]).to_numpy()
+    return Batch(frame, np.flatnonzero(boundary), layout)

@@ -1,0 +1,106 @@
+"""Episode ids as integers that no library version changes, and the proof that no id comes twice."""
+
+from typing import Self
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from mclog.compiled import Ints, kernel
+
+
+def mixed(keys: Ints) -> Ints:
+    """The SplitMix64 finaliser: a one-to-one scramble of 64 bits."""
+    bits = keys.view(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        bits ^= bits >> np.uint64(shift)
+        bits *= np.uint64(factor)
+    bits ^= bits >> np.uint64(31)
+    return bits.view(np.int64)
+
+
+@kernel
+def _fnv1a(data: NDArray[np.uint8], offsets: Ints) -> Ints:
+    keys = np.empty(len(offsets) - 1, np.int64)
+    for i in range(len(keys)):
+        key = np.int64(-0x340D631B7BDDDCDB)
+        for byte in data[offsets[i] : offsets[i + 1]]:
+            key = (key ^ np.int64(byte)) * np.int64(0x100000001B3)
+        keys[i] = key
+    return keys
+
+
+def stable_keys(labels: pl.Series) -> Ints:
+    """A key for each label. A whole number is its own key, whether stored as an integer, a float or text."""
+    dtype = labels.dtype
+    if isinstance(dtype, pl.Struct):
+        keys = np.zeros(len(labels), np.int64)
+        for column in labels.struct.unnest():
+            keys = mixed(keys) + stable_keys(column)
+        return keys
+    if dtype.is_float():
+        numbers = labels.cast(pl.Float64).to_numpy()
+        whole = (numbers == np.floor(numbers)) & (np.abs(numbers) < 2.0**63)
+        return np.where(whole, np.where(whole, numbers, 0).astype(np.int64), numbers.view(np.int64))
+    if (
+        (dtype.is_integer() and dtype not in (pl.Int128, pl.UInt64))
+        or dtype.is_temporal()
+        or dtype == pl.Boolean
+    ):
+        return labels.to_physical().cast(pl.Int64).fill_null(0).to_numpy()
+    if dtype.is_nested():
+        labels = labels.to_frame("label").to_struct().struct.json_encode()
+    text = (labels.bin.encode("hex") if dtype == pl.Binary else labels.cast(pl.String)).fill_null("")
+    array = text.to_arrow(compat_level=pl.CompatLevel.oldest())
+    _, offsets, data = array.buffers()
+    bounds = np.frombuffer(offsets, np.int64)[array.offset : array.offset + len(array) + 1]
+    keys = _fnv1a(np.frombuffer(data or b"", np.uint8), bounds)
+    integers = text.cast(pl.Int64, strict=False)
+    if integers.null_count() < len(integers):
+        whole = integers.cast(pl.String).eq_missing(text).to_numpy()
+        keys = np.where(whole, integers.fill_null(0).to_numpy(), keys)
+    return keys
+
+
+class Disorder(Exception):
+    """The rows are not in episode order, or may not be."""
+
+
+class SeenIds:
+    """The ids of runs of rows. If none repeats, every run is a whole episode.
+
+    Consecutive ids take no memory, and others eight bytes each. Two ids with one key only cost a sort.
+    """
+
+    def __init__(self) -> None:
+        self.spans: list[tuple[int, int]] = []
+        self.keys: list[Ints] = []
+
+    def add(self, keys: Ints) -> None:
+        if not (keys[1:] > keys[:-1]).all():
+            keys = np.sort(keys)
+            _refuse_repeats(keys, keys)
+        if int(keys[-1]) - int(keys[0]) + 1 == len(keys):
+            self.spans.append((int(keys[0]), int(keys[-1])))
+        else:
+            self.keys.append(keys)
+
+    def merge(self, other: Self) -> None:
+        self.spans += other.spans
+        self.keys += other.keys
+
+    def prove_distinct(self) -> None:
+        spans = np.array(sorted(self.spans), np.int64).reshape(-1, 2)
+        _refuse_repeats(spans[:, 0], spans[:, 1])
+        if self.keys:
+            keys = np.concatenate(self.keys)
+            self.keys.clear()
+            keys.sort()
+            _refuse_repeats(keys, keys)
+            if (keys.searchsorted(spans[:, 0]) != keys.searchsorted(spans[:, 1], "right")).any():
+                raise Disorder
+
+
+def _refuse_repeats(firsts: Ints, lasts: Ints) -> None:
+    if (firsts[1:] <= lasts[:-1]).any():
+        raise Disorder

@@ -1,0 +1,83 @@
+"""Where the tasks of a pass run. Results come back in the tasks' order, so digits do not depend on timing."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, Protocol, TypeVar
+
+import polars as pl
+
+from mclog.progress import announce
+from mclog.tables.spill import Spill
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+# An unordered log larger than this is sorted through temporary files.
+SORT_IN_MEMORY = 500_000_000
+Split = Callable[[T], dict[int, pl.DataFrame]]
+
+_thread = threading.local()
+
+
+def stop_if_cancelled() -> None:
+    """A task calls this between frames, so that an error elsewhere or Ctrl-C ends it promptly."""
+    if (stop := getattr(_thread, "stop", None)) is not None and stop.is_set():
+        raise CancelledError
+
+
+class Workers(Protocol):
+    def each(
+        self, function: Callable[[T], R], tasks: Sequence[T], use: Callable[[R], None], activity: str
+    ) -> None:
+        """Run `function` on every task, and hand the results to `use` in order, in the caller's thread."""
+
+    def regroup(self, split: Split[T], tasks: Sequence[T]) -> AbstractContextManager[Sequence[Any]]:
+        """Send the frames that `split` makes to their buckets.
+
+        Gives a task for each bucket, in order, which reaches a function of `each` as a list of parts.
+        """
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class Threads:
+    """Every core of this machine."""
+
+    def each(
+        self, function: Callable[[T], R], tasks: Sequence[T], use: Callable[[R], None], activity: str
+    ) -> None:
+        if len(tasks) == 1:
+            return use(function(tasks[0]))
+        stop, count = threading.Event(), cores()
+        pool = ThreadPoolExecutor(count, initializer=lambda: setattr(_thread, "stop", stop))
+        # Few results wait at a time: each may be as large as the final one.
+        running: deque[Future[R]] = deque(pool.submit(function, task) for task in tasks[: count + 1])
+        try:
+            for done in range(len(tasks)):
+                announce(activity, done, len(tasks))
+                use(running.popleft().result())
+                running.extend(pool.submit(function, task) for task in tasks[done + count + 1 :][:1])
+        finally:
+            stop.set()
+            pool.shutdown(cancel_futures=True)
+
+    @contextmanager
+    def regroup(self, split: Split[T], tasks: Sequence[T]) -> Iterator[Sequence[Any]]:
+        buckets: dict[int, list[Any]] = {}
+        with Spill(SORT_IN_MEMORY) as spill:
+
+            def store(task: T) -> dict[int, Any]:
+                return {bucket: spill.put(frame) for bucket, frame in split(task).items()}
+
+            def file(parts: dict[int, Any]) -> None:
+                for bucket, part in parts.items():
+                    buckets.setdefault(bucket, []).append(part)
+
+            self.each(store, tasks, file, "Ordering")
+            yield [buckets[bucket] for bucket in sorted(buckets)]

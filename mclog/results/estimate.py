@@ -1,0 +1,161 @@
+"""What `estimate` returns."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import polars as pl
+
+from mclog.results.page import Block, Grid, Result, figure, span
+from mclog.results.plain import NOT_IN_JSON, plain
+from mclog.results.values import Note, TargetValue, Value
+from mclog.wording import counted, shown
+
+STATES_SHOWN, SEGMENTS_SHOWN = 6, 20
+ESTIMATOR_NAMES = {"weighted": "weighted IS", "ordinary": "ordinary", "per_decision": "per-decision"}
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Evaluated(Result):
+    """What every evaluation reports. `episodes` and `steps` count what was scored."""
+
+    episodes: int
+    steps: int
+    gamma: float
+    level: float
+    behavior: Value
+    notes: list[Note]
+    unfinished: int  # episodes of the log that lack their start or their end
+    columns: dict[str, str]  # which column took which role
+    log: str = field(metadata=NOT_IN_JSON)
+
+    def heading(self) -> str:
+        size = f"{counted(self.episodes, 'episode')}, {counted(self.steps, 'step')}"
+        return f"{self.log}: {size}, γ = {self.gamma:g}"
+
+    @property
+    def interval_name(self) -> str:
+        return f"{100 * self.level:g}% interval"
+
+    def footing(self) -> str:
+        return "\n".join([*(f"Note: {note.message}" for note in self.notes), roles_line(self.columns)])
+
+
+def roles_line(columns: Mapping[str, str]) -> str:
+    return "Columns: " + ", ".join(
+        name if name == role else f"{role} = {name}" for role, name in columns.items()
+    )
+
+
+def resolution_of(values: Sequence[Value]) -> float | None:
+    """How finely to print some values: by their narrowest interval, and at least to three digits."""
+    sizes = [value.width for value in values] + [abs(value.value or 0) / 10 for value in values[:1]]
+    return min(filter(None, sizes), default=None)
+
+
+def value_cells(value: Value, resolution: float | None, sign: str = "") -> list[str]:
+    return [figure(value.value, resolution, sign), span(value.ci_low, value.ci_high, resolution)]
+
+
+def verdict_sentence(target: TargetValue, subject: str = "target") -> str:
+    if target.value is None:
+        return f"The log cannot tell what the {subject} is worth."
+    worth = f"The log counts as {counted(round(target.ess), 'episode')} for it."
+    if target.verdict == "inconclusive":
+        return (
+            f"The log does not show whether the {subject} is better or worse than the logging policy. {worth}"
+        )
+    return f"The {subject} is {target.verdict} than the logging policy. {worth}"
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Estimate(Evaluated):
+    """`target` is None when there is none. A table is None when the log lacks its columns, or if skipped."""
+
+    target: TargetValue | None
+    states: pl.DataFrame | None = field(default=None, metadata=NOT_IN_JSON)
+    actions: pl.DataFrame | None = field(default=None, metadata=NOT_IN_JSON)
+    segments: pl.DataFrame | None = field(default=None, metadata=NOT_IN_JSON)
+
+    def to_dict(self) -> dict[str, Any]:
+        answer = super().to_dict()
+        return answer if self.segments is None else answer | {"segments": plain(self.segments.to_dicts())}
+
+    def blocks(self) -> list[Block]:
+        blocks: list[Block] = [self.heading(), *self.answer()]
+        if self.segments is not None:
+            blocks += self._segments(self.segments)
+        elif self.states is not None:
+            blocks += self._states(self.states)
+        return [*blocks, self.footing()]
+
+    def answer(self, name: str = "target policy", subject: str = "target") -> list[Block]:
+        """The values, and the verdict."""
+        target = self.target
+        resolution = resolution_of([self.behavior, *([target, target.difference] if target else [])])
+        header, rows = (
+            ["", "value", self.interval_name, ""],
+            [["logging policy", *value_cells(self.behavior, resolution), ""]],
+        )
+        if target is None:
+            return [Grid(header, rows, "<><<")]
+        others = ", ".join(
+            f"{_spelled(estimator)} {figure(value, resolution)}"
+            for estimator, value in target.estimates.items()
+            if estimator != target.estimator
+        )
+        rows.append([name, *value_cells(target, resolution), f"{_spelled(target.estimator)} ({others})"])
+        rows.append(["difference", *value_cells(target.difference, resolution, "+"), ""])
+        sentence = f"{verdict_sentence(target, subject)} Mean weight: {figure(target.mean_weight)}."
+        return [Grid(header, rows, "<><<"), sentence]
+
+    def _states(self, states: pl.DataFrame) -> list[Block]:
+        keys = states.columns[: states.columns.index("value")]
+        extra = ["greedy_action"] if "greedy_action" in states else []
+        most = states.top_k(STATES_SHOWN, by=[pl.col("visits"), -pl.int_range(pl.len())])
+        rows = most.sort(["visits", *keys], descending=[True, *[False] * len(keys)]).to_dicts()
+        values = [Value(row["value"], row["ci_low"], row["ci_high"]) for row in rows]
+        resolution = resolution_of(values)
+        cells = [
+            [
+                *(shown(row[key], 40) for key in keys),
+                f"{row['visits']:,}",
+                *value_cells(value, resolution),
+                *("–" if row[name] is None else shown(row[name], 30) for name in extra),
+            ]
+            for row, value in zip(rows, values, strict=True)
+        ]
+        policy = "target" if self.target else "logging policy"
+        title = (
+            f"The most visited of {counted(states.height, 'state')}, with their values under the {policy}:"
+        )
+        header = [*keys, "visits", "value", self.interval_name, *extra]
+        return [title, Grid(header, cells, "<" * len(keys) + ">><" + "<" * len(extra))]
+
+    def _segments(self, segments: pl.DataFrame) -> list[Block]:
+        key = segments.columns[0]
+        largest = (
+            segments.sort("episodes", descending=True, maintain_order=True).head(SEGMENTS_SHOWN).sort(key)
+        )
+        header, cells = [key, "episodes", "value", self.interval_name], []
+        for row in largest.to_dicts():
+            value = Value(row["value"], row["ci_low"], row["ci_high"])
+            resolution = resolution_of([value])
+            cells.append([shown(row[key], 40), f"{row['episodes']:,}", *value_cells(value, resolution)])
+            if self.target:
+                cells[-1] += [
+                    figure(row["behavior"], resolution),
+                    figure(row["difference"], resolution, "+"),
+                    row["verdict"],
+                ]
+        header += ["logging policy", "difference", "verdict"] if self.target else []
+        more = (
+            f", the {largest.height} largest of {segments.height:,}"
+            if segments.height > largest.height
+            else ""
+        )
+        return [f"By {key}{more}:", Grid(header, cells, "<>><>><"[: len(header)])]
+
+
+def _spelled(estimator: str) -> str:
+    return ESTIMATOR_NAMES.get(estimator, estimator.replace("_", " "))

@@ -1,0 +1,55 @@
+"""A policy's value, and the notes that go with it."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+Verdict = Literal["better", "worse", "inconclusive"]
+
+
+def finite(number: float) -> float | None:
+    return float(number) if math.isfinite(number) else None
+
+
+@dataclass(frozen=True)
+class Note:
+    """Something that the reader should know. `code` is for programs."""
+
+    code: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Value:
+    """None stands for no evidence, or for an end of the interval that is open or unknown."""
+
+    value: float | None
+    ci_low: float | None
+    ci_high: float | None
+
+    @classmethod
+    def of(cls, value: float, low: float, high: float) -> "Value":
+        return cls(finite(value), finite(low), finite(high))
+
+    @property
+    def sign(self) -> Verdict:
+        """Of a difference: `better` or `worse` only when the interval excludes 0."""
+        if self.ci_low is not None and self.ci_low > 0:
+            return "better"
+        return "worse" if self.ci_high is not None and self.ci_high < 0 else "inconclusive"
+
+    @property
+    def width(self) -> float | None:
+        return None if self.ci_low is None or self.ci_high is None else self.ci_high - self.ci_low
+
+
+@dataclass(frozen=True)
+class TargetValue(Value):
+    """A target's value by the headline `estimator`. `difference` is that minus the logging policy's."""
+
+    estimator: str
+    verdict: Verdict
+    difference: Value
+    ess: float
+    mean_weight: float | None
+    estimates: dict[str, float | None]

@@ -49,11 +49,12 @@ def solve(
 
     choices = problem.choices
     planner = Planner(started(problem, start), gamma)
-    if given is None:
-        values, preferred, bound = planner.best(epsilon)
-    else:
-        values = planner.evaluate(choices.softened(given.over(choices)[0], epsilon))
-        preferred, bound = greedy(choices, values.q, TIE), None
+    with np.errstate(over="ignore", invalid="ignore"):
+        if given is None:
+            values, preferred, bound = planner.best(epsilon)
+        else:
+            values = planner.evaluate(choices.softened(given.over(choices)[0], epsilon))
+            preferred, bound = greedy(choices, values.q, TIE), None
     if not math.isfinite(values.value):
         raise _no_value(planner, values, given)
 
@@ -85,7 +86,10 @@ def solve(
 def _no_value(planner: Planner, values: Values, given: Policy | None) -> MclogError:
     choices, name = planner.choices, planner.problem.name
     if (state := planner.obstacle(values.policy)) is None:
-        return MclogError(f"{name}: the value is beyond the range of a float. Scale the rewards down.")
+        return MclogError(
+            f"{name}: rewards are too large, or episodes too long, for a float to hold the value. "
+            "Scale the rewards down, or give a --gamma below 1."
+        )
     if given is not None and np.isnan(values.policy[choices.first_pair[state]]):
         return given.lacks(choices.describe(state))
     return MclogError(

@@ -78,7 +78,7 @@ def _find(choices: Choices, start: object) -> int:
         given = named if len(named) == len(items) else tuple(name.strip() for name, _, _ in items)
     if isinstance(given, tuple | list) and len(given) == len(names) > 1:
         given = dict(zip(names, given, strict=True))
-    fields = given if isinstance(given, Mapping) else {"state": given}
+    fields = given if isinstance(given, Mapping) else {names[0]: given}
     matches = np.full(states.height, set(fields) == set(names))
     for column in states if matches.any() else ():
         value = in_type(pl.Series([typed_out(fields[column.name])], dtype=pl.String), column.dtype)

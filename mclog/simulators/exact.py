@@ -18,7 +18,7 @@ ALMOST_ONE = 1 - 1e-9
 # A relative gain smaller than this is rounding.
 NOISE = 1e-12
 # The most backups spent on a time limit, where values have not settled by then.
-LONGEST_HORIZON = 1_000_000
+LONGEST_HORIZON = 100_000
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,8 @@ class Planner:
     def _policy_iteration(self, epsilon: float, gamma: float) -> Ints:
         def action_values(policy: Floats) -> Floats:
             moves, reward = self._chain(policy)
-            return self._backup(self.moves, self.reward, _fixed_point(gamma * moves[:, :-1], reward), gamma)
+            v = np.nan_to_num(_fixed_point(gamma * moves[:, :-1], reward))
+            return self._backup(self.moves, self.reward, v, gamma)
 
         pairs = greedy(self.choices, action_values(self.choices.uniform))
         seen = set()
@@ -159,7 +160,10 @@ def _fixed_point(matrix: sparse.csr_array, constant: Floats) -> Floats:
     """The x for which x = constant + matrix x."""
     system = sparse.eye_array(len(constant)) - matrix
     if len(constant) <= DENSE_STATES:
-        return np.linalg.solve(system.toarray(), constant)
+        try:
+            return np.linalg.solve(system.toarray(), constant)
+        except np.linalg.LinAlgError:  # a chance of ending was lost in rounding
+            return np.full(len(constant), np.nan)
     # Iteration is quick where states mix quickly, which is just where factors fill in.
     with np.errstate(all="ignore"):
         x, _ = bicgstab(

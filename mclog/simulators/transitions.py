@@ -7,6 +7,7 @@ import polars as pl
 
 from mclog.compiled import Bools, Floats, Ints
 from mclog.errors import MclogError
+from mclog.policies.matching import in_type
 from mclog.simulators.problem import Choices, Problem, flat, owners
 from mclog.tables.source import Kind, open_source
 from mclog.wording import counted, listed, shown
@@ -103,18 +104,17 @@ def _check_cells(name: str, table: pl.DataFrame) -> None:
 
 def _positions(values: pl.Series, labels: pl.Series) -> Ints:
     """Where each value stands among the sorted labels; −1 where it is not one of them."""
-    if values.dtype == labels.dtype == pl.Int64 and labels[0] == 0 and labels[-1] == len(labels) - 1:
+    if values.dtype != labels.dtype:
+        # Text formats type each column alone: one `end` among next states makes them all text.
+        distinct = values.drop_nulls().unique().sort()
+        if distinct.is_empty():
+            return np.full(len(values), -1)
+        return np.append(_positions(in_type(distinct, labels.dtype), labels), -1)[
+            _positions(values, distinct)
+        ]
+    if labels.dtype == pl.Int64 and labels[0] == 0 and labels[-1] == len(labels) - 1:
         numbers = values.fill_null(-1).to_numpy()  # labels 0 … n − 1 are their own positions
         return np.where((numbers >= 0) & (numbers < len(labels)), numbers, -1)
-    if values.dtype != labels.dtype:
-        both = values.dtype, labels.dtype
-        if values.dtype == pl.Null or any(kind.is_nested() for kind in both):
-            values = values.cast(labels.dtype, strict=False)
-        else:
-            # Text formats type each column alone: one `end` among next states makes them all text.
-            whole, numeric = all(k.is_integer() for k in both), all(k.is_numeric() for k in both)
-            common = pl.Int128 if whole else pl.Float64 if numeric else pl.String
-            values, labels = values.cast(common), labels.cast(common)
     known = labels.to_frame("label").with_row_index()
     found = values.to_frame("label").join(known, on="label", how="left", maintain_order="left")
     return found["index"].cast(pl.Int64).fill_null(-1).to_numpy()

@@ -25,7 +25,7 @@ class DelimitedTable:
     def __init__(self, file: File, spill: Spill) -> None:
         self.name, self._file, self._spill = file.name, file, spill
         block = _start(file)
-        declared = re.match(rb'"?sep=([ -~\t])"?[,;\t]*\n', block, re.I)
+        declared = re.match(rb'"?sep=([ -~\t])"?[,;\t]*[\r\n]', block, re.I)
         skipped = declared.end() if declared else 0
         block = block[skipped:]
         dialects = [Dialect(mark) for mark in (declared[1].decode() if declared else _SEPARATORS)]
@@ -63,14 +63,14 @@ class DelimitedTable:
             block, skip = rest + block[skip:], max(skip - len(block), 0)
             end = self._dialect.whole_rows(block)
             rest = block[end:]
-            if rows := self._dialect.tidy(block[:end]):
+            if (rows := self._dialect.tidy(block[:end])).strip():
                 frame = self._parse(rows, list(positions), done).rename(positions)
                 done += frame.height
                 yield pl.DataFrame([unguarded(column) for column in frame]) if b"'" in rows else frame
             if rest and not self._dialect.may_continue(rest):
                 break
         if rest:
-            line = rest[: rest.index(b"\n")].decode()
+            line = lines.first_line(rest).decode()
             raise MclogError(
                 f"{self.name}: row {done + 1:,} has a quote that does not close at the end of its cell "
                 f'({shown(line)}). Close it; inside quotes, write " as "".'

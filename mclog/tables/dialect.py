@@ -7,7 +7,14 @@ from mclog.tables.header import HEAD_ROWS
 from mclog.tables.parts import MAX_COLUMNS
 
 HEAD_BYTES = 100_000
-_QUOTED = rb'"[^"]*+(?:""[^"]*+)*+"'
+# Names in capitals stand for patterns that come later. None of them backtracks.
+_GRAMMAR = {
+    "CELL": '(?:PAD*+QUOTEDPAD*+|(?!PAD*+")[^STOP]*+)',
+    "QUOTED": '"[^"]*+(?:""[^"]*+)*+"',
+    "BLANK": r"(?:PAD|MARK|NOTHING)++[\r\n]",
+    "STOP": r"MARK\r\n",
+}
+_LINE = re.compile(rb"[^\r\n]*[\r\n]")
 
 
 class Dialect:
@@ -16,20 +23,24 @@ class Dialect:
     def __init__(self, separator: str, quotes_all: bool = False) -> None:
         """A writer that quotes every cell has no other way to spell a missing one than `""`."""
         self.separator, self.quotes_all = separator, quotes_all
-        mark = re.escape(separator.encode())
-        start, end = rb"(?<![^%b\n])" % mark, rb"(?=[%b\n])" % mark
-        pad = rb"[ ]" if separator == "\t" else rb"[ \t]"
-        quoted = rb"%b*+(%b)%b*+%b" % (pad, _QUOTED, pad, end)
-        cell = rb'(?:%b|(?!%b*+")([^%b\n]*+))' % (quoted, pad, mark)
-        blank = rb"(?:%b|%b%b)*+\n" % (pad, mark, rb'|""(?!")' if quotes_all else b"")
-        self._cell = re.compile(rb"%b([%b\n])" % (cell, mark))
-        plain = cell.replace(b"(" + _QUOTED, b"(?:" + _QUOTED).replace(b"([^", b"(?:[^")
-        self._rows = re.compile(rb"(?:(?:%b%b)*+%b\n)*+" % (plain, mark, plain))
-        self._open_row = re.compile(rb'(?:%b%b)*+%b*+"(?:[^"]++|"")*+' % (plain, mark, pad))
-        self._blank = re.compile(rb"\n" + blank)
-        self._padded = re.compile(rb"%b(?:(?<![^%b\n]%b)|%b)" % (pad, mark, pad, end))
-        self._slack = re.compile(
-            rb"(?<![^\n])%b|%b%b|%b%b++|(?<!%b)%b++%b" % (blank, start, quoted, start, pad, pad, pad, end)
+        terms = {
+            "MARK": re.escape(separator),
+            "PAD": "[ ]" if separator == "\t" else r"[ \t]",
+            "NOTHING": '""(?!")' if quotes_all else "(?!)",
+        }
+
+        def compiled(pattern: str) -> re.Pattern[bytes]:
+            for name, meaning in (_GRAMMAR | terms).items():
+                pattern = pattern.replace(name, meaning)
+            return re.compile(pattern.encode())
+
+        self._cell = compiled(r'(?:PAD*+(QUOTED)PAD*+|(?!PAD*+")([^STOP]*+))(?:(MARK)|\r\n?|\n)')
+        self._rows = compiled(r"(?:(?:CELLMARK)*+CELL[\r\n])*+")
+        self._open_row = compiled(r'(?:CELLMARK)*+PAD*+"(?:[^"]++|"")*+')
+        self._blank = compiled(r"[\r\n]BLANK")
+        self._padded = compiled("PAD(?:(?<![^STOP]PAD)|(?=[STOP]))")
+        self._slack = compiled(
+            r"(?<![^\r\n])BLANK|(?<![^STOP])(?:PAD*+(QUOTED)PAD*+|PAD++)|(?<!PAD)PAD++(?=[STOP])"
         )
 
     def head(self, block: bytes) -> list[tuple[int, list[str]]]:
@@ -40,12 +51,13 @@ class Dialect:
         while position < len(block) and len(rows) < HEAD_ROWS and (position < HEAD_BYTES or len(rows) < 20):
             match = self._cell.match(block, position)
             if match is None or len(cells) > MAX_COLUMNS:
-                position = block.index(b"\n", position) + 1
+                line = _LINE.match(block, position)
+                position = line.end() if line else len(block)
                 cells = cells or [block[start:position].decode().strip()]
             else:
                 position = match.end()
                 cells.append((match[1][1:-1].replace(b'""', b'"') if match[1] else match[2]).decode().strip())
-                if match[3] != b"\n":
+                if match[3]:
                     continue
             rows.append((position, cells))
             start, cells = position, []

@@ -14,6 +14,7 @@ import pyarrow as pa
 from pyarrow.fs import FileInfo, FileSelector, FileSystem, FileType, LocalFileSystem
 
 from mclog.errors import MclogError, UsageError
+from mclog.tables.folders import is_marker, is_side_file, refuse_enclosing_table, refuse_versioned
 from mclog.tables.parts import decoding
 
 FORMATS = {
@@ -24,12 +25,6 @@ FORMATS = {
     "an Excel workbook": (".xlsx", ".xlsm"),
 }
 _CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"BZh91AY": "bz2"}
-_DOCUMENTS = re.compile(r"(readme|licen[cs]e|notice)(\.txt)?|.*\.(md|rst|crc)|thumbs\.db|desktop\.ini", re.I)
-_VERSIONED = {
-    "Delta": re.compile(r"(^|/)_delta_log(/|$)"),
-    "Iceberg": re.compile(r"(^|/)metadata/[^/]*\.metadata\.json"),
-    "Hudi": re.compile(r"(^|/)\.hoodie(/|$)"),
-}
 _WILDCARD = re.compile(r"[*?[]")
 
 
@@ -88,7 +83,7 @@ def find_files(source: object) -> list[File]:
     files: list[File] = []
     roots = []
     # A shell expands logs/* to the side files too.
-    for name in [name for name in names if not _is_marker(Path(name).name)] or names:
+    for name in [name for name in names if not is_marker(Path(name).name)] or names:
         with decoding(without_query(name)):
             root, found = _expand(name)
         roots.append(root)
@@ -105,13 +100,27 @@ def _locate(name: str) -> tuple[FileSystem, str]:
         # Wildcards are not valid in a URL, so pyarrow sees only the bucket and the query.
         match = re.fullmatch(r"(\w+://[^/?]*)(.*?)(\?\w+=.*)?", name, re.S)
         assert match is not None
-        system, bucket = FileSystem.from_uri(f"{match[1]}/{match[3] or ''}")
+        try:
+            system, bucket = FileSystem.from_uri(f"{match[1]}/{_with_region(name, match[3] or '')}")
+        except ValueError:
+            # pyarrow's message would repeat the URL, keys and all.
+            raise MclogError(
+                f"{without_query(name)}: the URL's bucket, login or query is not valid."
+            ) from None
         return system, bucket.rstrip("/") + match[2].rstrip("/")
     if re.match(r"\w\w+://", name):
         raise MclogError(f"{without_query(name)}: of URLs, only s3:// is read. Download the file first.")
     if not name:
         raise UsageError("a file's name is empty.")
     return LocalFileSystem(), Path(os.path.expanduser(name)).absolute().as_posix()
+
+
+def _with_region(url: str, query: str) -> str:
+    """Unless the URL has a region, pyarrow asks Amazon for it, whatever the environment says."""
+    region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
+    if not url.startswith("s3://") or not region or "region=" in query:
+        return query
+    return f"{query}{'&' if query else '?'}region={region}"
 
 
 def _expand(given: str) -> tuple[str, list[File]]:
@@ -131,10 +140,11 @@ def _expand(given: str) -> tuple[str, list[File]]:
             raise MclogError(f"{name}: there is no such file or folder.")
     pattern = typed[fixed:]
     root = path.rsplit("/", len(pattern))[0]
+    refuse_enclosing_table(system, root, name)
     files = {}
     for info in _matches(system, root, pattern, name):
         below = info.path[len(root) :].lstrip("/")
-        if not _is_side_file(below):
+        if not is_side_file(below, named_format(below) is not None):
             shown = "/".join([*typed[:fixed], below])
             if info.type != FileType.File:
                 raise MclogError(f"{shown} is a broken link or not a regular file. Mend or remove it.")
@@ -147,13 +157,7 @@ def _expand(given: str) -> tuple[str, list[File]]:
 def _matches(system: FileSystem, folder: str, pattern: list[str], name: str) -> Iterator[FileInfo]:
     """The files that a glob's segments match below a folder. A folder that matches stands for all in it."""
     entries = system.get_file_info(FileSelector(folder or "/", allow_not_found=True, recursive=not pattern))
-    for entry in entries:
-        for kind, sign in _VERSIONED.items():
-            if sign.search(entry.path[len(folder) :]):
-                raise MclogError(
-                    f"{name} holds a table in {kind} format, whose files include deleted and replaced rows. "
-                    f"Export it to plain Parquet, or pass mclog the frame that a {kind} reader gives."
-                )
+    refuse_versioned(entries, folder, name)
     if not pattern:
         yield from (entry for entry in entries if entry.type != FileType.Directory)
         return
@@ -166,23 +170,6 @@ def _matches(system: FileSystem, folder: str, pattern: list[str], name: str) -> 
                 yield from _matches(system, entry.path, pattern if head == "**" and rest else rest, name)
             elif not rest:
                 yield entry
-
-
-def _is_marker(name: str) -> bool:
-    return re.fullmatch(r"_(SUCCESS|(common_)?metadata|temporary|(started|committed)_\w+)", name) is not None
-
-
-def _is_side_file(below: str) -> bool:
-    """Whether a path inside a folder is one that Spark, Hive, an editor or a person leaves beside data."""
-    *folders, name = below.split("/")
-    tools = ("_temporary", "_spark_metadata", "__MACOSX", "__pycache__")
-    return (
-        any(folder in tools or (folder.startswith(".") and folder != "..") for folder in folders)
-        or name.startswith((".", "~$"))
-        or name.endswith("_$folder$")
-        or (name.startswith("_") and (named_format(name) is None or name.endswith(".json")))
-        or _DOCUMENTS.fullmatch(name) is not None
-    )
 
 
 def _partition(folders: list[str]) -> dict[str, str | None]:

@@ -94,7 +94,7 @@ class JsonLinesTable:
         return pl.DataFrame(columns)
 
     def _records(self, block: bytes, first: int) -> Iterator[dict[str, Any]]:
-        for number, line in enumerate(block.split(b"\n"), first):
+        for number, line in enumerate(block.splitlines(), first):
             if not line.strip():
                 continue
             try:

@@ -1,7 +1,6 @@
-"""Text files as UTF-8 lines of bounded length, whatever their compression, encoding and line ends."""
+"""Text files as UTF-8 lines of bounded length, whatever their compression and encoding."""
 
 import codecs
-import io
 from collections.abc import Iterator
 
 from mclog.errors import MclogError
@@ -10,17 +9,17 @@ from mclog.tables.parts import decoding
 
 MAX_LINE_BYTES = 64_000_000
 BLOCK_BYTES = 1 << 22
-_ENCODINGS = ["utf_16", "utf_32", "cp1252"]
+_ENCODINGS = ["utf_16", "utf_32", "cp1252", "cp1251"]
 
 
 def read_blocks(file: File, limit: int | None = None) -> Iterator[bytes]:
-    r"""Runs of whole lines, each ending in \n. A line of over `limit` bytes is an error."""
+    """Runs of whole lines, each with its line end. A line of over `limit` bytes is an error."""
     limit = limit or MAX_LINE_BYTES
     held: list[bytes] = []
     length = 0
     for chunk in _utf8(file):
-        end = chunk.rfind(b"\n") + 1
-        if length + (chunk.find(b"\n") if end else len(chunk)) > limit:
+        end = chunk.rfind(b"\n") + 1 or chunk.rfind(b"\r") + 1
+        if length + len(first_line(chunk)) > limit:
             raise MclogError(
                 f"{file.name} has a line longer than the limit of {limit:,} bytes. "
                 "Write one row on each line, or use Parquet."
@@ -40,9 +39,12 @@ def read_lines(file: File, limit: int | None = None) -> Iterator[tuple[int, byte
     return ((number, line) for number, line in enumerate(lines, 1) if line.strip())
 
 
+def first_line(text: bytes) -> bytes:
+    return text.partition(b"\n")[0].partition(b"\r")[0]
+
+
 def _utf8(file: File) -> Iterator[bytes]:
     decoder: codecs.IncrementalDecoder = codecs.getincrementaldecoder("utf-8-sig")()
-    line_ends = io.IncrementalNewlineDecoder(None, translate=True)
     only_ascii = True
     with decoding(file.name, "text"), file.stream() as stream:
         while chunk := stream.read(BLOCK_BYTES):
@@ -56,8 +58,8 @@ def _utf8(file: File) -> Iterator[bytes]:
                 decoder = codecs.getincrementaldecoder(_encoding(chunk, file.name))()
                 text, only_ascii = decoder.decode(chunk), False
             only_ascii = only_ascii and text.isascii()
-            yield line_ends.decode(text).encode()
-        yield line_ends.decode(decoder.decode(b"", final=True), final=True).encode()
+            yield text.encode()
+        yield decoder.decode(b"", final=True).encode()
 
 
 def _encoding(sample: bytes, name: str) -> str:

@@ -60,6 +60,9 @@ class Survey:
         own = {form: self._reading(name, plain_type(form[0]), form[1]) for form in files}
         if kind == "raw" and len({stored for stored, _ in files}) == 1:
             return forms[0][0], [None] * len(forms)
+        # Text with no value in it says nothing of the type, and must not clash with the other files'.
+        if len(own) > 1 and not any(text.count() for text in self._text(name)):
+            own |= {form: Reading(pl.Null()) for form in own if form[1]}
         if any(is_text(reading.dtype) for reading in own.values()):
             own |= {form: Reading(pl.String()) for form in own if form[1]}
         dtype = _shared_type(name, kind, [(own[form].dtype, file) for form, file in files.items()])

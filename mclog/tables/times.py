@@ -40,7 +40,7 @@ def time_spelling(column: Iterable[tuple[pl.Series, Place]]) -> tuple[pl.DataTyp
         rows = present.arg_true()
         for row in days.arg_unique().sort():
             text, at = days[row], rows[row]
-            here = (cells.slice(at, 1).rechunk(), Place(place.file, place.offset + at))
+            here = (pl.Series(cells.name, [cells[at]]), Place(place.file, place.offset + at))
             fitting = [order for order in orders if _day(text, order) is not None]
             if not fitting:
                 readable = any(_day(text, order) is not None for order in _ORDERS)

@@ -139,6 +139,7 @@ def test_a_typed_file(tmp_path):
         (table(("A", "go", None, 0.99, 0.0)), "state A, action go sum to 0.99"),
         (table(("A", "go", "b", 1.0, 0.0)), r"next_state must be a state.*row 1, value b"),
         (table((1, "go", 1.5, 1.0, 0.0)), r"next_state must be a state.*value 1.5"),
+        (table(({"x": 1}, "go", {"x": 1.5}, 1.0, 0.0)), r"next_state must be a state.*value x=1.5"),
         (table(("A", "go", None, -1.0, 0.0)), r"prob must be in \[0, 1\]"),
         (table(("A", "go", None, float("nan"), 0.0)), r"prob must be in \[0, 1\]"),
         (table(("A", "go", None, 1.0, float("inf"))), "reward must be finite"),

@@ -128,7 +128,7 @@ class FunctionTarget:
         if actions.null_count() == len(actions) or (names.dtype.is_float() and actions.has_nulls()):
             raise MclogError(
                 f"{self.name} gave the actions {listed(names, 5)}, but the log's are of type {dtype}. "
-                "Return a frame or a dict with a column of probabilities for each action, named as in the log."
+                "Return a frame or a dict with a column of probabilities named after each action."
             )
         if len(table) != states.height:
             raise MclogError(

@@ -5,11 +5,11 @@ from contextlib import ExitStack
 
 from mclog.errors import MclogError, UsageError
 from mclog.formats import minari, rllib, vw
-from mclog.formats.staging import Reader, StagedTable
+from mclog.formats.staging import Reader, ReaderTable
 from mclog.tables.files import File, find_files, named_format, path_names
 from mclog.tables.parts import decoding
 from mclog.tables.source import Source, source_name
-from mclog.tables.spill import Spill
+from mclog.tables.spill import Spill, Staged
 from mclog.wording import listed, shown
 
 _READERS = {"rllib": rllib.readers, "minari": minari.readers, "vw": vw.readers}
@@ -61,7 +61,7 @@ def open_foreign(source: object, format: str) -> Source:
     with ExitStack() as on_error:
         spill = on_error.enter_context(Spill())
         name = readers[0].name if len(readers) == 1 else source_name(names, files)
-        tables = [StagedTable(reader, spill) for reader in readers]
+        tables = [Staged(ReaderTable(reader, spill)) for reader in readers]
         opened = Source(name, [file.name for file in files], [(table, {}) for table in tables], spill)
         on_error.pop_all()
     return opened

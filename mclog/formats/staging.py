@@ -20,19 +20,13 @@ class Reader(Protocol):
         """One pass over all the rows, in frames of bounded size."""
 
 
-class StagedTable:
-    """Decodes only the columns that are asked for, and keeps them in the spill for the next request."""
+class ReaderTable:
+    """Decodes only the columns that are asked for, into the spill."""
 
     def __init__(self, reader: Reader, spill: Spill) -> None:
         self.name, self.columns = reader.name, reader.columns
         self._reader, self._spill = reader, spill
-        self._staged: list[tuple[set[str], list[Piece]]] = []
 
     def pieces(self, kinds: Mapping[str, Kind]) -> list[Piece]:
-        for columns, pieces in self._staged:
-            if columns >= set(kinds):
-                return pieces
         with decoding(self.name, self._reader.form):
-            pieces = self._spill.stage(self._reader.frames(list(kinds)))
-        self._staged.append((set(kinds), pieces))
-        return pieces
+            return self._spill.stage(self._reader.frames(list(kinds)))

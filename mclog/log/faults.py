@@ -8,7 +8,7 @@ import polars as pl
 
 from mclog.compiled import Bools, Ints
 from mclog.log.batch import Batch
-from mclog.log.layout import AGREES, EXTRA, ROW, STATE
+from mclog.log.layout import AGREES, EXTRA, KEPT, ROW, STATE
 from mclog.log.problems import Problem
 from mclog.log.roles import NAMES, matching, option
 from mclog.wording import shown
@@ -102,6 +102,8 @@ def value_faults(batch: Batch) -> Iterator[Fault]:
     numbers = {"reward", *layout.chances, *(EXTRA + name for name in layout.needs.numbers)}
     for column in batch.frame:
         name, dtype = column.name, column.dtype
+        if name.startswith(KEPT) or (layout.needs.unchecked_chances and name in layout.chances):
+            continue
         if name.startswith(AGREES):
             role, twin = name.removeprefix(AGREES).split(":", 1)
             rule = f"{layout.roles[role]} and {twin} could each be the {role} column, so they must agree"
@@ -113,7 +115,7 @@ def value_faults(batch: Batch) -> Iterator[Fault]:
             column.has_nulls() or dtype.is_float() or dtype.is_nested()
         ):
             yield missing_value(batch, name, np.flatnonzero(absent(column)))
-    if {"behavior_prob", "behavior_logp"} <= layout.chances.keys():
+    if {"behavior_prob", "behavior_logp"} <= layout.chances.keys() and not layout.needs.unchecked_chances:
         with np.errstate(all="ignore"):
             apart = np.abs(np.log(batch.numbers("behavior_prob")) - batch.numbers("behavior_logp")) > 1e-3
             apart &= (

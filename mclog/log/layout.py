@@ -1,6 +1,7 @@
 """From the columns that a log has to the columns that every batch has."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from mclog.log.roles import FLAGS, NAMES, Roles
 from mclog.options import Reading
 
 # Columns of a batch that no role names. ROW counts rows through all files, from 0.
-ROW, STATE, EXTRA, AGREES = "row", "state:", "extra:", "agrees:"
+ROW, STATE, EXTRA, AGREES, KEPT = "row", "state:", "extra:", "agrees:", "kept:"
 # The names that result tables and policy files use. A state column of such a name gets the prefix `state_`.
 RESERVED = frozenset(
     "action value ci_low ci_high visits mean_return ordinary weighted ess greedy_action "  # noqa: SIM905
@@ -39,6 +40,9 @@ class Needs:
     targets: tuple[Chance, ...] = ()
     numbers: tuple[str, ...] = ()
     labels: tuple[str, ...] = ()
+    # For a copy of the log: columns that ride along unchecked, and whether probabilities do too.
+    kept: tuple[str, ...] = ()
+    unchecked_chances: bool = False
 
     def __or__(self, other: "Needs") -> "Needs":
         return Needs(
@@ -48,6 +52,8 @@ class Needs:
             tuple(dict.fromkeys(self.targets + other.targets)),
             tuple(dict.fromkeys(self.numbers + other.numbers)),
             tuple(dict.fromkeys(self.labels + other.labels)),
+            tuple(dict.fromkeys(self.kept + other.kept)),
+            self.unchecked_chances or other.unchecked_chances,
         )
 
 
@@ -69,7 +75,7 @@ class Layout:
         if "cost" in sources:
             sources["reward"] = sources.pop("cost")
         extras = (*(chance.column for chance in self.needs.targets), *self.needs.numbers, *self.needs.labels)
-        return sources | {EXTRA + name: name for name in extras}
+        return sources | {EXTRA + name: name for name in extras} | {KEPT + n: n for n in self.needs.kept}
 
     @cached_property
     def chances(self) -> dict[str, bool]:
@@ -161,10 +167,20 @@ def flat_states(columns: Sequence[pl.Series]) -> pl.DataFrame:
     )
     short = [path[-1] for path in leaves]
     names = [path[-1] if short.count(path[-1]) == 1 else ".".join(path) for path in leaves]
+    own = set(names)
     return pl.DataFrame(
-        leaf.alias(f"state_{name}" if name in RESERVED else name)
-        for name, leaf in zip(names, leaves.values(), strict=True)
+        leaf.alias(state_name(name, own)) for name, leaf in zip(names, leaves.values(), strict=True)
     )
+
+
+def state_name(name: str, others: Container[str] = ()) -> str:
+    """What results call a state's column: not one of their own names, nor what polars takes for a pattern."""
+    if name not in RESERVED and not re.fullmatch(r"(?s)|\*|\^.*\$", name):
+        return name
+    name = f"state_{name}"
+    while name in others:
+        name = f"state_{name}"
+    return name
 
 
 def _equal(first: pl.Series, second: pl.Series) -> pl.Series:

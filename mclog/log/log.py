@@ -17,7 +17,7 @@ from mclog.log.codes import with_plain_text
 from mclog.log.cutting import find_edges
 from mclog.log.ids import Disorder
 from mclog.log.intake import Intake, S
-from mclog.log.layout import Layout, Needs
+from mclog.log.layout import KEPT, Layout, Needs
 from mclog.log.passes import Pass, Piece, Task, tasks_of
 from mclog.log.roles import FLAGS, Roles, find_roles
 from mclog.log.workers import Threads, Workers
@@ -123,7 +123,7 @@ class View:
 
     @property
     def action_type(self) -> pl.DataType:
-        return with_plain_text(self.empty.select(self.layout.roles["action"])).dtypes[0]
+        return with_plain_text(self.empty[self.layout.roles["action"]].to_frame()).dtypes[0]
 
     def examine(self, make: Callable[[], S], *, sequential: bool = False) -> Intake[S]:
         """Reduce the sound episodes to a summary, and list the problems of the others."""
@@ -163,7 +163,8 @@ def _kinds(roles: Roles, needs: Needs) -> dict[str, Kind]:
         for name in (*roles.columns.get(role, ()), *roles.twins.get(role, ())):
             kinds.setdefault(name, kind)
     labels: dict[str, Kind] = dict.fromkeys(needs.labels, "label")
-    return labels | kinds
+    kept: dict[str, Kind] = dict.fromkeys(needs.kept, "kept")
+    return kept | labels | kinds
 
 
 def _check_types(layout: Layout, schema: pl.Schema) -> None:
@@ -171,7 +172,7 @@ def _check_types(layout: Layout, schema: pl.Schema) -> None:
     if "step" in roles and not schema[roles["step"]].is_numeric():
         raise MclogError(f"{roles.log}: {roles['step']} does not count steps. Order rows by it with --time.")
     for name, source in layout.sources.items():
-        if schema[source] != pl.List:
+        if schema[source] != pl.List or name.startswith(KEPT):
             continue
         if name in layout.chances:
             roles.require("action", way_out=f": it picks the probability from the list {source}")

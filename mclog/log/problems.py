@@ -39,5 +39,6 @@ class Problems:
 
     def listed(self) -> list[Problem]:
         """In the log's order, but first the faults that others follow from."""
-        causes = ("ambiguous_role", "missing_value", "reused_ids")
-        return sorted(self.found.values(), key=lambda p: (p.code not in causes, p.row))
+        causes = ("ambiguous_role", "missing_value", "repeated_step", "reused_ids")
+        rank = {code: place for place, code in enumerate(causes)}
+        return sorted(self.found.values(), key=lambda p: (rank.get(p.code, len(rank)), p.row))

@@ -12,7 +12,7 @@ import pyarrow as pa
 from mclog.errors import MclogError, UsageError
 from mclog.tables.dtypes import arrow_types, common_type, conformed, from_arrow, plain
 from mclog.tables.parts import PART_ROWS, FramePart, Kind, Piece, Table, decoding
-from mclog.tables.spill import Spill
+from mclog.tables.spill import Spill, Staged
 from mclog.wording import shown
 
 NAME = "the frame"
@@ -22,7 +22,7 @@ def frame_table(source: object, spill: Spill) -> Table:
     if isinstance(source, pl.DataFrame):
         return _PolarsTable(source)
     if isinstance(source, pl.LazyFrame):
-        return _LazyTable(source, spill)
+        return Staged(_LazyTable(source, spill))
     if isinstance(source, pa.Table | pa.RecordBatch):
         return _ArrowTable(source)
     pandas = sys.modules.get("pandas")

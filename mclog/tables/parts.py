@@ -10,7 +10,8 @@ import polars as pl
 from mclog.errors import MclogError
 from mclog.wording import shown
 
-Kind = Literal["label", "id", "number", "flag", "time", "raw"]
+# A "kept" column is only copied: it is typed as a label is, its text is not coded, and a file may lack it.
+Kind = Literal["label", "id", "number", "flag", "time", "kept", "raw"]
 PART_ROWS = 250_000
 # Row groups of 2¹⁸ rows are common, and cutting one at PART_ROWS would leave a sliver.
 FRAME_ROWS = 262_144

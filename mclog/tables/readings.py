@@ -82,11 +82,11 @@ class Survey:
             return Reading(pl.List(pl.Float64) if nested else pl.Float64(), spelling.as_numbers)
         if kind == "time" and is_text(stored):
             return self._times(name)
-        if kind in ("label", "id") and untyped:
+        if kind in ("label", "id", "kept") and untyped:
             column = partial(self._text, name, untyped=True)
-            dtype = spelling.label_type(column, floats=kind == "label", comma=self._marks_beside == {","})
+            dtype = spelling.label_type(column, floats=kind != "id", comma=self._marks_beside == {","})
             return Reading(dtype, partial(spelling.read_labels, dtype=dtype))
-        return Reading(pl.String() if kind == "id" and is_text(stored) else stored)
+        return Reading(pl.String() if kind in ("id", "kept") and is_text(stored) else stored)
 
     def _numbers(self, name: str) -> Reading:
         if spelling.holds_lists(self._text(name)):

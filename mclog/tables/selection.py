@@ -58,6 +58,7 @@ def _pieces(table: Table, partition: Partition, kinds: Mapping[str, Kind]) -> li
     stored = {name: own for name in kinds if (own := _spelled(name, table)) is not None}
     path = {folded(key): value for key, value in partition.items()}
     constants = {name: path[folded(name)] for name in kinds if name not in stored and folded(name) in path}
+    constants |= {n: None for n in kinds if kinds[n] == "kept" and n not in stored and n not in constants}
     # Even with no column of its own to give, a table must say how many rows it has.
     own_kinds = {own: kinds[name] for name, own in stored.items()}
     pieces = [piece for piece in table.pieces(own_kinds or {table.columns[0]: "raw"}) if piece.part.rows]

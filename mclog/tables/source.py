@@ -12,7 +12,7 @@ from mclog.tables.frames import StreamTable, frame_table
 from mclog.tables.parquet import ParquetTable
 from mclog.tables.parts import PART_ROWS, Kind, Part, Table, decoding
 from mclog.tables.selection import Partition, Selection, folded, select
-from mclog.tables.spill import Spill
+from mclog.tables.spill import Spill, Staged
 from mclog.wording import counted, listed
 
 __all__ = ["PART_ROWS", "Kind", "Part", "Selection", "Source", "frames_source", "open_source", "read_table"]
@@ -150,15 +150,15 @@ def _table(file: File, form: str | None, spill: Spill) -> Table:
     if form == "Arrow IPC":
         from mclog.tables.ipc import IpcTable
 
-        return IpcTable(file, spill)
+        return Staged(IpcTable(file, spill))
     if form == "JSON Lines":
         from mclog.tables.jsonl import JsonLinesTable
 
-        return JsonLinesTable(file, spill)
+        return Staged(JsonLinesTable(file, spill))
     if form == "an Excel workbook":
         from mclog.tables.workbook import WorkbookTable
 
         return WorkbookTable(file)
     from mclog.tables.delimited import DelimitedTable
 
-    return DelimitedTable(file, spill)
+    return Staged(DelimitedTable(file, spill))

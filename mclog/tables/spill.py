@@ -2,7 +2,7 @@
 
 import tempfile
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +11,7 @@ from typing import Self
 import polars as pl
 
 from mclog.errors import MclogError
-from mclog.tables.parts import FramePart, Part, Piece, regrouped
+from mclog.tables.parts import FramePart, Kind, Part, Piece, Table, regrouped
 
 
 class Spill:
@@ -57,6 +57,21 @@ class Spill:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+class Staged:
+    """A table that is slow to decode. What it has once given from the spill, it gives again from there."""
+
+    def __init__(self, table: Table) -> None:
+        self.name, self.columns, self._table = table.name, table.columns, table
+        self._given: list[tuple[Mapping[str, Kind], list[Piece]]] = []
+
+    def pieces(self, kinds: Mapping[str, Kind]) -> list[Piece]:
+        for earlier, pieces in self._given:
+            if kinds.items() <= earlier.items():
+                return pieces
+        self._given.append((kinds, pieces := self._table.pieces(kinds)))
+        return pieces
 
 
 @dataclass(frozen=True)

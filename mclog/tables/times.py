@@ -9,7 +9,7 @@ import polars as pl
 from mclog.tables.spelling import Place, without_missing
 
 _CLOCK = (
-    r"(?:^|[t\s_,:]+)(?P<hour>\d{1,4}):(?P<minute>\d\d)(?::(?P<second>\d\d))?(?:[.,](?P<fraction>\d+))?"
+    r"(?:^|(?:\sat)?[t\s_,:]+)(?P<hour>\d{1,4}):(?P<minute>\d\d)(?::(?P<second>\d\d))?(?:[.,](?P<fraction>\d+))?"
     r"\s*(?:(?P<half>[ap])\.?m\b\.?)?\s*(?P<zone>z\b|[a-z]{3,4}\b)?\s*"
     r"(?:(?P<sign>[+-])(?P<hours>\d\d?):?(?P<minutes>\d\d)?\b)?(?:\s*(?:\(.*\)|\[.*\]|utc)$)?"
 )

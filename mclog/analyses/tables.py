@@ -50,7 +50,7 @@ class Tables:
     def __init__(self, visits: Visits, codes: PairCodes, limits: Limits, level: float) -> None:
         self.codes, spec = codes, visits.spec
         self.state_rows = _columns(visits.states, codes.state_count, spec.off_policy, limits, level)
-        self.state_ranks = ranks(codes.state_labels()) if codes.states.count else np.zeros(1, np.int64)
+        self.state_ranks = state_ranks(codes)
         self.pair_rows: pl.DataFrame | None = None
         if spec.actions:
             self.pair_rows = _columns(visits.pairs, codes.pairs.count, spec.off_policy, limits, level)
@@ -80,6 +80,10 @@ class Tables:
         if self.pair_rows is None:
             return None
         return pl.DataFrame([*self.codes.pair_labels(self.pair_order), *self.pair_rows[self.pair_order]])
+
+
+def state_ranks(codes: PairCodes) -> Ints:
+    return ranks(codes.state_labels()) if codes.states.count else np.zeros(1, np.int64)
 
 
 def pair_order(codes: PairCodes, state_ranks: Ints) -> Ints:

@@ -85,6 +85,17 @@ class Sweep(CodedBatch):
         assert self.tally.read_behavior is not None
         return self.tally.read_behavior(self)
 
+    def take(self, episodes: Bools) -> "Sweep":
+        """Some of the episodes, under the same codes."""
+        if episodes.all():
+            return self
+        part = Sweep(self.batch.take(episodes), self.tally)
+        rows = np.repeat(episodes, self.batch.lengths)
+        vars(part).update(
+            {name: vars(self)[name][rows] for name in ("states", "pairs") if name in vars(self)}
+        )
+        return part
+
     def of(self, target: int) -> "_OfTarget":
         if self._latest is None or self._latest.index != target:
             self._latest = _OfTarget(target, self.tally.readers[target](self), self.behavior, self.batch)

@@ -54,7 +54,7 @@ def choose_target(log: Log, given: object) -> Choice | None:
         name = getattr(given, "__name__", "<lambda>").replace("<lambda>", "the target function")
         _refuse_densities(log, name)
         return Choice(name, Needs(states=True, actions=True), lambda view: FunctionTarget(name, given))
-    return _table(log, load_policy(given))
+    return choose_table(log, load_policy(given))
 
 
 def named_columns(reading: Reading) -> list[Chance]:
@@ -97,7 +97,7 @@ def _column(name: str, logarithm: bool) -> Choice:
     return Choice(name, Needs(targets=(Chance(name, logarithm),)), lambda view: target)
 
 
-def _table(log: Log, policy: PolicyFile) -> Choice:
+def choose_table(log: Log, policy: PolicyFile) -> Choice:
     _refuse_densities(log, policy.name)
     if "bins" in policy.recorded:
         log.use_bins(recorded_edges(policy.recorded["bins"], policy.name))

@@ -6,12 +6,13 @@ and the split below are part of that format: they may change only with its versi
 
 import re
 from dataclasses import dataclass
+from numbers import Integral
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from mclog.compiled import Bools, Ints, kernel
-from mclog.errors import MclogError
+from mclog.errors import MclogError, UsageError
 from mclog.log.batch import Batch
 from mclog.log.codes import Codes
 from mclog.log.ids import mixed, stable_keys
@@ -27,6 +28,12 @@ class Split(NamedTuple):
 
     holdout: float
     seed: int
+
+    @classmethod
+    def checked(cls, holdout: float, seed: int) -> "Split":
+        if not isinstance(seed, Integral) or not 0 <= seed < 1 << 63:
+            raise UsageError(f"--seed must be a whole number from 0 to 2⁶³ − 1, not {seed!r}.")
+        return cls(float(holdout), int(seed))
 
     def held_out(self, batch: Batch) -> Bools:
         draws = mixed(batch.keys + mixed(np.array([self.seed], np.int64))).view(np.uint64) >> np.uint64(11)

@@ -1,0 +1,69 @@
+"""What `improve` returns."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import polars as pl
+
+from mclog.results.estimate import Estimate, roles_line
+from mclog.results.page import Block, Grid, Result, figure
+from mclog.results.plain import NOT_IN_JSON, plain
+from mclog.results.values import Note
+from mclog.wording import counted, shown
+
+CHANGES_SHOWN = 6
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Improvement(Result):
+    """`holdout` scores `policy` on the episodes that it was not learned from, if there are any."""
+
+    method: str
+    episodes: int
+    learning_episodes: int
+    gamma: float
+    epsilon: float
+    iterations: int
+    states: int
+    kept_states: int  # those that keep the logging policy
+    output: str | None
+    learned_from: str
+    holdout: Estimate | None
+    notes: list[Note]
+    columns: dict[str, str]
+    log: str = field(metadata=NOT_IN_JSON)
+    policy: pl.DataFrame = field(metadata=NOT_IN_JSON)
+    changes: pl.DataFrame = field(metadata=NOT_IN_JSON)
+
+    def to_dict(self) -> dict[str, Any]:
+        changes = plain(self.changes.head(CHANGES_SHOWN).to_dicts())
+        return super().to_dict() | {"holdout": self.holdout and self.holdout.to_dict(), "changes": changes}
+
+    def blocks(self) -> list[Block]:
+        heading = (
+            f"{self.log}: learned by {self.method} from {self.learning_episodes:,} of "
+            f"{counted(self.episodes, 'episode')}, γ = {self.gamma:g}"
+        )
+        blocks: list[Block] = [heading, "No episode was held out, so no value is claimed."]
+        notes = self.notes
+        if self.holdout is not None:
+            heading += f"\nScored on the {counted(self.holdout.episodes, 'episode')} held out:"
+            blocks = [heading, *self.holdout.answer("learned policy", "learned policy")]
+            notes = notes + [note for note in self.holdout.notes if note.code != "held_out"]
+        size = counted(self.states, "state")
+        if self.kept_states:
+            size += f", {self.kept_states:,} of which keep the logging policy for lack of evidence"
+        written = f"Wrote {self.output}: {size}." if self.output else f"The policy has {size}."
+        footing = [written, *(f"Note: {note.message}" for note in notes), roles_line(self.columns)]
+        return [*blocks, *self._changes(), "\n".join(footing)]
+
+    def _changes(self) -> list[Block]:
+        if self.changes.is_empty():
+            return []
+        keys = self.changes.columns[:-3]
+        rows = [
+            [*(shown(label, 40) for label in labels), figure(margin, sign="+"), f"{share:.0%}", f"{visits:,}"]
+            for *labels, margin, share, visits in self.changes.head(CHANGES_SHOWN).rows()
+        ]
+        title = "Where the change matters most (margins are from the learning episodes, so they flatter it):"
+        return [title, Grid([*keys, "margin", "logged share", "visits"], rows, "<" * len(keys) + ">>>")]

@@ -53,7 +53,7 @@ def simulate(
     false. `policy` acts, at random with probability `epsilon`, and `target` fills a `target_prob` column.
     `learn` is `exploring-starts` or `epsilon-greedy`: Monte Carlo control that begins with `policy`.
     """
-    learn = learn and learn.replace("_", "-")
+    learn = learn.replace("_", "-") if isinstance(learn, str) else learn
     if epsilon is None:
         epsilon = DEFAULT_EPSILON if learn == "epsilon-greedy" else 0.0
     fractions = {"--epsilon": epsilon, "--gamma": gamma}

@@ -91,7 +91,7 @@ def _no_value(planner: Planner, values: Values, given: Policy | None) -> MclogEr
             "Scale the rewards down, or give a --gamma below 1."
         )
     if given is not None and np.isnan(values.policy[choices.first_pair[state]]):
-        return given.lacks(choices.describe(state))
+        return given.lacks(choices.states, state)
     return MclogError(
         f"{name}: the {'policy' if given else 'best policy'} can reach state {choices.describe(state)}, from "
         "where episodes never end and rewards go on, so its value at γ = 1 does not exist. "

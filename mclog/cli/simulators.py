@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from mclog.cli.mirror import json_option, mirror
+from mclog.cli.options import gamma_option
 
 policy_help = "A table of the state's columns, action and prob, or 'uniform'."
 start_option = click.option(
@@ -13,27 +14,26 @@ start_option = click.option(
 max_steps_option = click.option(
     "--max-steps", type=int, metavar="N", help="Truncate episodes at N steps, in place of any limit of ENV's."
 )
-gamma_option = click.option("--gamma", type=float, metavar="G", help="The discount. [default: 1]")
 missing_states_option = click.option(
     "--missing-states",
     type=click.Choice(["error", "uniform"]),
-    help="What to do on reaching a state that a policy table lacks. [default: error]",
+    help="What to do on reaching a state that a policy table lacks.  [default: error]",
 )
 
 
 @click.command()
 @click.argument("env")
-@click.option("-n", "--episodes", type=int, metavar="N", help="How many episodes to play. [default: 1000]")
+@click.option("-n", "--episodes", type=int, metavar="N", help="How many episodes to play.  [default: 1000]")
 @click.option("-o", "--output", metavar="FILE", help="Write the log to this .parquet file.")
-@click.option("--policy", metavar="FILE", help=f"{policy_help} [default: uniform]")
+@click.option("--policy", metavar="FILE", help=f"{policy_help}  [default: uniform]")
 @click.option("--target", metavar="FILE", help="Also log this policy's probabilities, as target_prob.")
 @click.option(
     "--epsilon",
     type=float,
     metavar="E",
-    help="Act at random with this probability. [default: 0, or 0.1 with --learn epsilon-greedy]",
+    help="Act at random with this probability.  [default: 0, or 0.1 with --learn epsilon-greedy]",
 )
-@click.option("--seed", type=int, metavar="S", help="The same seed gives the same log. [default: a new one]")
+@click.option("--seed", type=int, metavar="S", help="The same seed gives the same log.  [default: a new one]")
 @start_option
 @click.option("--exploring-starts", is_flag=True, help="Draw the first state and action uniformly.")
 @max_steps_option
@@ -55,20 +55,20 @@ def simulate(env: str, **options: Any) -> None:
     \b
     Example:
       mclog simulate blackjack --episodes 100000 --seed 1 -o log.parquet
-      mclog simulate sailboat --episodes 200000 --learn epsilon-greedy --policy-out helm.csv
+      mclog simulate sailboat --episodes 300000 --learn epsilon-greedy --policy-out helm.csv
     """
     mirror(env, keep_log=False, **options)
 
 
 @click.command()
 @click.argument("env")
-@click.option("--policy", metavar="FILE", help=f"{policy_help} [default: find the best]")
+@click.option("--policy", metavar="FILE", help=f"{policy_help}  [default: find the best]")
 @gamma_option
 @click.option(
     "--epsilon",
     type=float,
     metavar="E",
-    help="Act at random with this probability; with no --policy, find the best such policy. [default: 0]",
+    help="Act at random with this probability; with no --policy, find the best such policy.  [default: 0]",
 )
 @start_option
 @max_steps_option

@@ -1,15 +1,22 @@
 """From a user's policy to a probability for each of a problem's pairs."""
 
+import math
+import re
+from bisect import bisect_right
+from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import polars as pl
 
 from mclog.compiled import Bools, Floats
 from mclog.errors import MclogError
-from mclog.log.bins import binned, recorded_edges
+from mclog.log.bins import binned, element, is_vector, recorded_edges, split_name
+from mclog.log.layout import RESERVED, state_name
 from mclog.policies.table import PolicyFile, PolicyTable, load_policy
-from mclog.simulators.problem import Choices, flat
+from mclog.simulators.problem import Choices, flat, spelled
+from mclog.tables.selection import folded
 from mclog.wording import listed
 
 
@@ -17,20 +24,37 @@ class Policy:
     """A policy table, or the word `uniform`. `missing_states` is `error` or `uniform`."""
 
     def __init__(self, source: object, missing_states: str) -> None:
-        uniform = source is None or (isinstance(source, str) and source == "uniform")
+        uniform = source is None or (isinstance(source, str) and source.strip().casefold() == "uniform")
         self.file: PolicyFile | None = None if uniform else load_policy(source)
         self.name = self.file.name if self.file else "uniform"
         self.paths = self.file.paths if self.file else []
         self.fills = missing_states == "uniform"
         recorded = self.file.recorded if self.file else {}
         self._bins = recorded_edges(recorded["bins"], self.name) if "bins" in recorded else {}
+        # For each binned column: the elements that are cut, or None for the column itself, and their edges.
+        self._cuts: dict[str, list[tuple[int | None, list[float]]]] = {}
+        for name, edges in self._bins.items():
+            base, index = split_name(name)
+            self._cuts.setdefault(base, []).append((index, edges))
         self._table: PolicyTable | None = None
 
     def keys(self, states: pl.Series) -> pl.DataFrame:
-        """States as the table knows them: in the bins that it was learned on, if any."""
-        if not self._bins:
-            return flat(states)
-        return binned(flat(states), self._bins).with_columns(pl.col(pl.Enum).cast(pl.String))
+        """States as the table knows them: in the bins that it was learned on, and by the fields it names."""
+        assert self.file is not None
+        keys = flat(states)
+        if self._bins:
+            keys = self._binned(keys)
+        named = {folded(state_name(name.strip())) for name in self.file.table.columns}
+        fields = [name for name in keys.columns if folded(name) in named]
+        others = named - {*map(folded, fields), *map(state_name, RESERVED)}
+        # Any other column may be a misspelled field, and then the table must not pass for a coarser one.
+        return keys.select(fields) if fields and not others else keys
+
+    def signature(self, state: Any) -> Hashable:
+        """A value that two cells share only if their `keys` are equal, at a small part of their cost."""
+        if isinstance(state, dict):
+            return tuple(self._places(name, value) for name, value in state.items())
+        return self._places(None, state)
 
     def over(self, choices: Choices) -> tuple[Floats, Bools]:
         """π(a|s), which is NaN in a state that the table lacks, and `keep_behavior`, for each pair."""
@@ -38,7 +62,7 @@ class Policy:
             return choices.uniform, np.zeros(len(choices.uniform), bool)
         keys = self.keys(choices.states)
         if self._table is None:
-            table = self.file.typed(keys.schema, choices.actions.dtype)
+            table = _typed(self.file, keys.schema, choices.actions.dtype)
             self._table = table.spelled_like(keys).spelled_like(choices.actions.to_frame("action"))
         actions = choices.actions.gather(choices.pair_action)
         prob, keep = self._table.lookup(keys[choices.pair_state].with_columns(action=actions))
@@ -52,11 +76,51 @@ class Policy:
             )
         return (np.where(np.isnan(prob), choices.uniform, prob) if self.fills else prob), keep
 
-    def lacks(self, state: str) -> MclogError:
+    def lacks(self, states: pl.Series, index: int = 0) -> MclogError:
+        state = spelled(self.keys(states.slice(int(index), 1)))
         return MclogError(
-            f"{self.name}: the policy has no row for state {state}, which episodes reach. "
+            f"{self.name} has no row for state {state}, which episodes reach. "
             "Add it, or act at random in such states with --missing-states uniform."
         )
+
+    def _binned(self, states: pl.DataFrame) -> pl.DataFrame:
+        if states.columns == ["state"]:  # the log may have called it something else, such as obs
+            states = states.rename({"state": next(iter(self._cuts))})
+        for base, cuts in self._cuts.items():
+            column = states.to_series() if states.width == 1 else states.get_column(base, default=None)
+            if not all(_holds_numbers(column, index) for index, _ in cuts):
+                raise MclogError(
+                    f"{self.name} cuts {listed(self._bins)} into bins, but the states here have no such "
+                    f"numbers (first: {spelled(states)}). Was it learned on another problem?"
+                )
+        return binned(states, self._bins).with_columns(pl.col(pl.Enum).cast(pl.String))
+
+    def _places(self, field: str | None, value: Any) -> Hashable:
+        """A field's bins. Where the state has no fields, every cut is of the state itself."""
+        cuts = self._cuts.get(field) if field else [cut for cuts in self._cuts.values() for cut in cuts]
+        try:
+            numbers = [(value if index is None else value[index], edges) for index, edges in cuts or ()]
+            return tuple(-1 if math.isnan(x) else bisect_right(edges, x) for x, edges in numbers) or repr(
+                value
+            )
+        except (TypeError, IndexError):  # `keys` says what is wrong
+            return repr(value)
+
+
+def _holds_numbers(column: pl.Series | None, index: int | None) -> bool:
+    if column is None or is_vector(column.dtype) != (index is not None):
+        return False
+    values = column if index is None else element(column, index)
+    return values.dtype.is_numeric() and values.null_count() < len(values)
+
+
+def _typed(file: PolicyFile, states: pl.Schema, action: pl.DataType) -> PolicyTable:
+    """The table's checks speak of a log and of its reading options, and here there is neither."""
+    try:
+        return file.typed(states, action)
+    except MclogError as error:
+        message = str(error).replace(", or name the log's state with --state", "")
+        raise MclogError(re.sub(r"\bthe log(?='s| does)", "the problem", message)) from error
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,7 @@ class FiniteRun:
             expect_rows(STEP_COST * len(out.step))
             episodes, rows, lacking = play(world, self.agent, out, head, total - done, rng)
             if lacking >= 0:
-                raise self.plan.policy.lacks(self.choices.describe(lacking))
+                raise self.plan.policy.lacks(self.choices.states, lacking)
             if episodes:
                 terminated = np.count_nonzero(out.next_state[:rows] == len(problem.start))
                 log = partial(self._log, out, rows, done)
@@ -92,7 +92,7 @@ class FiniteRun:
             target, keep = self.target
             columns["target_prob"] = np.where(keep[pair], prob, target[pair])
             if len(lacking := pair[np.isnan(target[pair])]):
-                raise self.plan.target.lacks(self.choices.describe(self.choices.pair_state[lacking[0]]))
+                raise self.plan.target.lacks(self.choices.states, self.choices.pair_state[lacking[0]])
         return pl.DataFrame(
             columns | {"terminated": terminated, "truncated": np.roll(first, -1) & ~terminated}
         )

@@ -1,7 +1,7 @@
 """Gymnasium environments with discrete actions: playing them, and reading their transitions."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -27,6 +27,7 @@ MOST_PAIRS = 1_000_000
 LONGEST_EPISODE = 1_000_000
 BATCH_VALUES = 200_000
 REMEMBERED_STATES = 100_000
+HARMLESS_WRAPPERS = ("OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics", "TimeLimit")
 
 
 def make(identifier: str, max_steps: int | None) -> Any:
@@ -49,6 +50,14 @@ def tabulated(name: str, env: Any, max_steps: int | None) -> Problem:
             f"{name} does not list its transitions, so it has no exact solution here. "
             "Measure a policy on it with mclog simulate."
         )
+    layer = env
+    while layer is not inner:
+        if type(layer).__name__ not in HARMLESS_WRAPPERS:
+            raise MclogError(
+                f"{name}: the wrapper {type(layer).__name__} may change the transitions that the environment "
+                "lists. Solve it without that wrapper, or measure a policy on it with mclog simulate."
+            )
+        layer = layer.env
     starts = inner.initial_state_distrib
     rows = [
         (int(state), int(action), float(prob), int(after), float(reward), bool(ends), float(starts[state]))
@@ -120,7 +129,7 @@ class GymRun:
                 first = self._code(state) * width
                 probs = self.agent.policy[first : first + width]
             if math.isnan(probs[0]):
-                raise plan.policy.lacks(shown(state, 200))
+                raise plan.policy.lacks(self._column(state))
             if self.limit is None and step == LONGEST_EPISODE:
                 raise endless(self.name, step, shown(state))
             index = choose(probs.tolist(), 0, width, rng.random())
@@ -132,7 +141,7 @@ class GymRun:
             if plan.target and self.target:
                 target, keep = self.target(state)
                 if math.isnan(target[0]):
-                    raise plan.target.lacks(shown(state, 200))
+                    raise plan.target.lacks(self._column(state))
                 row["target_prob"] = float((probs if keep[0] else target)[index])
             ends = terminated or truncated or step + 1 == self.limit
             rows.append(row | {"terminated": bool(terminated), "truncated": bool(ends and not terminated)})
@@ -169,17 +178,19 @@ class GymRun:
             prob, keep = policy.over(self.choices)
             table = list(zip(prob.reshape(-1, width), keep.reshape(-1, width), strict=True))
             return lambda state: table[self._code(state)]
-        known: dict[str, tuple[Floats, Bools]] = {}
+        known: dict[Hashable, tuple[Floats, Bools]] = {}
 
         def look_up(state: Any) -> tuple[Floats, Bools]:
-            states = column("state", [state], self.kind)
-            if (key := repr(policy.keys(states).row(0))) not in known:
+            if (key := policy.signature(state)) not in known:
                 if len(known) == REMEMBERED_STATES:
                     known.clear()
-                known[key] = policy.over(Choices.of_all(states, pl.Series(self.actions)))
+                known[key] = policy.over(Choices.of_all(self._column(state), pl.Series(self.actions)))
             return known[key]
 
         return look_up
+
+    def _column(self, state: Any) -> pl.Series:
+        return column("state", [state], self.kind)
 
     def _log(self, rows: list[dict[str, Any]]) -> pl.DataFrame:
         kinds = kind_of(rows[0]) | {"state": self.kind}

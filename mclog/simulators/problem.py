@@ -7,12 +7,19 @@ import numpy as np
 import polars as pl
 
 from mclog.compiled import Floats, Ints
+from mclog.log.layout import flat_states
 from mclog.wording import shown
 
 
 def flat(states: pl.Series) -> pl.DataFrame:
     """States as policy files and result tables hold them: a struct's fields are plain columns."""
-    return states.struct.unnest() if states.dtype == pl.Struct else states.to_frame("state")
+    return flat_states([states.alias("state")])
+
+
+def spelled(states: pl.DataFrame) -> str:
+    """The first of some flat states, as a message names it."""
+    state = states.row(0, named=True)
+    return shown(state["state"] if states.columns == ["state"] else state, 200)
 
 
 def owners(offsets: Ints) -> Ints:
@@ -59,7 +66,7 @@ class Choices:
         return self.pairs().with_columns(prob=policy).filter(policy > 0)
 
     def describe(self, state: int) -> str:
-        return shown(self.states.slice(int(state), 1).to_list()[0], 200)
+        return spelled(flat(self.states.slice(int(state), 1)))
 
 
 @dataclass(frozen=True)

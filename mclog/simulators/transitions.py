@@ -8,7 +8,7 @@ import polars as pl
 from mclog.compiled import Bools, Floats, Ints
 from mclog.errors import MclogError
 from mclog.policies.matching import in_type
-from mclog.simulators.problem import Choices, Problem, flat, owners
+from mclog.simulators.problem import Choices, Problem, owners
 from mclog.tables.source import Kind, open_source
 from mclog.wording import counted, listed, shown
 
@@ -22,7 +22,6 @@ KINDS: dict[str, Kind] = {
     "start_prob": "number",
 }
 REQUIRED = ("state", "action", "next_state", "reward")
-RESULT_COLUMNS = {"action", "prob", "value", "visits", "greedy_action"}
 # Lets 0.333 pass three times, and 0.167 six times.
 ROUNDING = 0.0021
 
@@ -52,8 +51,6 @@ def from_transitions(name: str, table: pl.DataFrame) -> Problem:
         table = table.with_columns(prob=1.0)
     _check_cells(name, table)
     states, actions = table["state"].unique().sort(), table["action"].unique().sort()
-    if clash := RESULT_COLUMNS.intersection(flat(states).columns):
-        raise MclogError(f"{name}: results use the name {listed(sorted(clash))}. Rename that field of state.")
     state = _positions(table["state"], states)
     next_state = _next_states(name, table, states)
 

@@ -1,6 +1,7 @@
 """`LogWriter`: a valid log from anyone's own loop."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from os import PathLike
 from types import TracebackType
@@ -148,8 +149,12 @@ class LogWriter:
         self._parts, self._rows, self._values = [*self._parts, part], [], 0
 
     def _write(self, episodes: int) -> None:
-        if self._closed:
-            return
+        # In a thread, which the pool waits for: a Ctrl-C that comes now is raised once the file is whole.
+        if not self._closed:
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(self._write_file, episodes).result()
+
+    def _write_file(self, episodes: int) -> None:
         schema = {name: dtype_of(kind) for name, kind in self._kinds.items()}
         if self._kinds["behavior_prob"] is None:
             del schema["behavior_prob"]

@@ -1,7 +1,4 @@
-import json
-
 import gymnasium
-import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
 
@@ -38,11 +35,11 @@ def test_vectors_are_lists_and_a_seed_repeats():
     assert_frame_equal(log, mclog.simulate(env, episodes=3, seed=1, max_steps=5, target="uniform").log)
 
 
-def test_a_policy_acts_through_its_bins():
-    bins = json.dumps({"state[3]": [0]})
-    policy = pl.DataFrame({"state[3]": ["[-inf, 0)", "[0, inf)"], "action": [0, 1], "bins": bins})
-    log = mclog.simulate("gym:CartPole-v1", episodes=2, seed=1, policy=policy, max_steps=30).log
-    assert log["action"].to_list() == (log["state"].list.get(3) >= 0).cast(int).to_list()
+def test_a_wrapper_that_changes_the_problem_is_not_solved_past():
+    env = gymnasium.make("CliffWalking-v1")
+    assert mclog.solve(env).value == pytest.approx(-13)
+    with pytest.raises(mclog.MclogError, match="wrapper TransformReward"):
+        mclog.solve(gymnasium.wrappers.TransformReward(env, lambda reward: 2 * reward))
 
 
 def test_learning_keeps_the_logs_first_visit_means():

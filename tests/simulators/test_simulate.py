@@ -1,5 +1,7 @@
 import json
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -108,10 +110,17 @@ def test_learning_logs_the_probability_then_in_force():
 @pytest.mark.parametrize(
     ("env", "learn"), [("blackjack", "exploring-starts"), ("sailboat", "epsilon-greedy")]
 )
-def test_estimate_gives_back_the_learners_q(env, learn):
-    result = mclog.simulate(env, episodes=1500, seed=6, learn=learn, gamma=0.95)
-    table = mclog.estimate(result.log, gamma=0.95).actions.select(result.actions.columns)
+@pytest.mark.parametrize("gamma", [1, 0.95])
+def test_estimate_gives_back_the_learners_q_and_policy(env, learn, gamma, tmp_path):
+    path = tmp_path / "log.parquet"
+    result = mclog.simulate(env, episodes=40_000, seed=6, learn=learn, gamma=gamma, output=path)
+    estimate = mclog.estimate(path, gamma=gamma)
+    table = estimate.actions.select(result.actions.columns)
     assert_frame_equal(table, result.actions, check_dtypes=False, rel_tol=1e-9, abs_tol=1e-9)
+    state = result.policy.columns[:-2]
+    preferred = estimate.states.join(result.policy.filter(pl.col("prob") > 0.5), on=state)
+    assert preferred.height == estimate.states.height
+    assert (preferred["action"] == preferred["greedy_action"]).all()
 
 
 def test_a_target_that_keeps_the_behaviour_has_ratio_one():
@@ -165,6 +174,14 @@ def test_a_learned_policy_file_can_be_solved(tmp_path, monkeypatch):
     solved = CliRunner().invoke(solve, "loop --policy p.csv --states-out v.csv --json")
     assert json.loads(solved.stdout)["value"] == pytest.approx(1)
     assert pl.read_csv("v.csv").rows() == [(0, pytest.approx(1), "back")]
+
+
+def test_the_sample_log_needs_no_compiler():
+    code = (
+        "import mclog, sys; mclog.estimate('data/blackjack.parquet', target='data/stick_at_20.csv'); "
+        "print('numba' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).strip() == "False"
 
 
 def test_the_documented_command_makes_the_sample_log(tmp_path, monkeypatch):

@@ -7,6 +7,8 @@ import polars as pl
 import pytest
 
 import mclog
+from mclog.simulators.blackjack import blackjack
+from mclog.simulators.problem import owners
 
 STICK = Path(__file__).parents[2] / "data/stick_at_20.csv"
 STATE = ["player_sum", "dealer_card", "usable_ace"]
@@ -42,6 +44,19 @@ def test_exploring_starts_reach_the_optimal_policy():
     q = mclog.solve("blackjack").actions.with_columns(loss=pl.max("value").over(STATE) - pl.col("value"))
     chosen = learned.policy.join(q, on=[*STATE, "action"])
     assert chosen.height == 200 and chosen["loss"].max() < 0.02
+
+
+def test_the_exact_variance_of_ordinary_sampling():
+    """E[(ρG)²] under random play is E[2ᵀ G²] under the target, which obeys m = 2 (r² + P m)."""
+    game = blackjack()
+    pairs = game.choices.pairs()
+    taken = ((pairs["player_sum"] >= 20) == (pairs["action"] == "stick")).to_numpy()
+    pair = owners(game.first_outcome)
+    m = np.zeros(201)
+    for _ in range(30):
+        terms = 2 * taken[pair] * game.prob * (game.reward**2 + m[game.next_state])
+        m = np.bincount(game.choices.pair_state[pair], terms, 201)
+    assert m[game.choices.states.to_list().index(START)] - TRUTH**2 == pytest.approx(10.156, abs=5e-4)
 
 
 def test_weighted_sampling_has_less_error_early_on():

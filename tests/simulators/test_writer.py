@@ -1,3 +1,6 @@
+import signal
+import threading
+
 import numpy as np
 import polars as pl
 import pytest
@@ -43,6 +46,29 @@ def test_a_failure_keeps_every_finished_episode(path, failure):
         raise failure
     assert pl.read_parquet(path).height == 6
     assert list(path.parent.iterdir()) == [path]
+
+
+def test_ctrl_c_while_the_file_is_written_loses_nothing(path, monkeypatch):
+    heard = threading.Event()
+
+    def interrupt(*_):
+        heard.set()
+        raise KeyboardInterrupt
+
+    def interrupted_stream(path):
+        # Again and again, as a signal that comes just before a thread blocks does not wake it.
+        while not heard.wait(0.05):
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return parquet_stream(path)
+
+    monkeypatch.setattr(writer, "parquet_stream", interrupted_stream)
+    before = signal.signal(signal.SIGINT, interrupt)
+    try:
+        with pytest.raises(KeyboardInterrupt), mclog.LogWriter(path) as log:
+            log.add("A", "go", 1, terminated=True)
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert pl.read_parquet(path).height == 1
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,128 @@
+"""Sums over episodes that describe a log: lengths, endings, returns, and each target's weights."""
+
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from mclog.analyses.tally import Sweep
+from mclog.compiled import Floats, Ints
+from mclog.estimators.cells import UNWEIGHTED, add_samples, empty_cells, merge_cells
+from mclog.estimators.histogram import Histogram, on_one_scale
+from mclog.log.batch import Batch
+from mclog.log.codes import Recoding
+from mclog.log.layout import ROW
+
+HEAVIEST = 10
+# A log is cut into stretches by row number, so many to each doubling.
+_STRETCHES_A_DOUBLING = 8
+_STRETCHES = 48 * _STRETCHES_A_DOUBLING
+# Below this log₂ w, a weight comes from a stand-in for log 0.
+_AS_GOOD_AS_ZERO = -1e9
+
+
+class Lengths:
+    """How long episodes are, and how they end."""
+
+    def __init__(self) -> None:
+        self.histogram = Histogram()
+        self.episodes = self.steps = self.terminated = self.truncated = 0
+
+    def add(self, sweep: Sweep) -> None:
+        batch = sweep.batch
+        self.histogram.add(batch.lengths.astype(float))
+        terminated = batch.flagged("terminated")
+        self.episodes += len(batch)
+        self.steps += batch.steps
+        self.terminated += int(np.count_nonzero(terminated))
+        self.truncated += int(np.count_nonzero(batch.flagged("truncated") & ~terminated))
+
+    def merge(self, other: Self, recoding: Recoding) -> None:
+        self.histogram.merge(other.histogram)
+        for name in ("episodes", "steps", "terminated", "truncated"):
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+
+
+class Heavy(NamedTuple):
+    logarithm: float  # log₂ w
+    row: int
+    episode: object
+    total: float
+    steps: int
+
+
+class Weights:
+    """One target's weights by their logarithm, its heaviest episodes, and its weight on each return."""
+
+    def __init__(self) -> None:
+        self.histogram, self.returns = Histogram(), Histogram()
+        self.heaviest: list[Heavy] = []
+
+    def add(self, sweep: Sweep, target: int, with_returns: bool) -> None:
+        logarithms, mass, scale = on_one_scale(sweep.of(target).episode_weights)
+        if with_returns:
+            self.returns.add(sweep.episode_returns, mass, scale)
+        if logarithms.min() < _AS_GOOD_AS_ZERO:
+            kept = np.flatnonzero(logarithms >= _AS_GOOD_AS_ZERO)
+            self.histogram.add(logarithms[kept], mass[kept], scale)
+        else:
+            self.histogram.add(logarithms, mass, scale)
+        self._note_heaviest(sweep, logarithms)
+
+    def _note_heaviest(self, sweep: Sweep, logarithms: Floats) -> None:
+        batch, full = sweep.batch, len(self.heaviest) == HEAVIEST
+        chosen = np.flatnonzero(logarithms >= (self.heaviest[-1].logarithm if full else _AS_GOOD_AS_ZERO))
+        if len(chosen) > HEAVIEST:
+            chosen = chosen[logarithms[chosen] >= np.partition(logarithms[chosen], -HEAVIEST)[-HEAVIEST]]
+        rows = batch.frame[ROW].to_numpy()[batch.firsts[chosen]]
+        order = np.lexsort((rows, -logarithms[chosen]))[:HEAVIEST]
+        chosen = chosen[order]
+        numbers = (logarithms[chosen], rows[order], sweep.episode_returns[chosen], batch.lengths[chosen])
+        weights, first_rows, returns, lengths = (array.tolist() for array in numbers)
+        ids = batch.frame["episode"].gather(batch.firsts[chosen]).to_list()
+        self._keep(list(map(Heavy, weights, first_rows, ids, returns, lengths)))
+
+    def _keep(self, more: list[Heavy]) -> None:
+        self.heaviest = sorted(self.heaviest + more, key=lambda e: (-e.logarithm, e.row))[:HEAVIEST]
+
+    def merge(self, other: Self) -> None:
+        self.histogram.merge(other.histogram)
+        self.returns.merge(other.returns)
+        self._keep(other.heaviest)
+
+
+class Profile:
+    """With `curves`, also the returns, and cells for each stretch: the targets', then the logging policy's."""
+
+    def __init__(self, targets: int, curves: bool) -> None:
+        self.weights, self.returns = [Weights() for _ in range(targets)], Histogram()
+        self.stretches = [empty_cells(_STRETCHES) for _ in range(targets + 1 if curves else 0)]
+
+    def add(self, sweep: Sweep) -> None:
+        if self.stretches:
+            codes = _stretches(sweep.batch)
+            add_samples(self.stretches[-1], codes, sweep.episode_returns, UNWEIGHTED)
+            if not self.weights:  # else any target's histogram counts them
+                self.returns.add(sweep.episode_returns)
+        for target, weights in enumerate(self.weights):
+            weights.add(sweep, target, bool(self.stretches))
+            if self.stretches:
+                swept = sweep.of(target).episode_weights
+                add_samples(self.stretches[target], codes, sweep.episode_returns, swept)
+
+    def merge(self, other: Self, recoding: Recoding) -> None:
+        self.returns.merge(other.returns)
+        for weights, theirs in zip(self.weights, other.weights, strict=True):
+            weights.merge(theirs)
+        for cells, others in zip(self.stretches, other.stretches, strict=True):
+            merge_cells(cells, np.arange(_STRETCHES), others)
+
+
+def _stretches(batch: Batch) -> Ints:
+    """By the row of each episode's start, so that any split of the work gives the same stretches."""
+    rows = batch.frame[ROW].to_numpy()
+    low, high = _stretch_of(np.array([rows.min(), rows.max()]))
+    return np.full(len(batch), low) if low == high else _stretch_of(rows[batch.firsts])
+
+
+def _stretch_of(rows: Ints) -> Ints:
+    return (_STRETCHES_A_DOUBLING * np.log2(rows + 1.0)).astype(np.int64)

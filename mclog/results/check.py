@@ -1,0 +1,198 @@
+"""What `check` returns."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from mclog.estimators.histogram import Bins
+from mclog.results.estimate import roles_line
+from mclog.results.page import Block, Grid, Result, figure
+from mclog.results.plain import NOT_IN_JSON
+from mclog.results.values import Note
+from mclog.wording import counted, listed, shown
+
+ROWS_SHOWN = 5
+
+
+def percent(share: float) -> str:
+    """Two digits or more, and never a round 0% or 100% for what is not."""
+    if 0 < share < 1e-4 or 0.999 < share < 1 - 1e-9:
+        return "under 0.01%" if share < 0.5 else "over 99.9%"
+    return f"{100 * share:.{2 if share < 0.1 else 3}g}%"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A reason not to trust the log. `count` is of rows, or for `always_certain` of states."""
+
+    code: str
+    message: str
+    count: int | None = None
+    file: str | None = None
+    first: str | None = None
+
+
+@dataclass(frozen=True)
+class EpisodeLengths:
+    shortest: int
+    median: int
+    mean: float
+    p99: int
+    longest: int
+    bins: Bins = field(metadata=NOT_IN_JSON, compare=False)
+
+    def sentence(self) -> str:
+        if self.shortest == self.longest:
+            return f"every episode has {counted(self.longest, 'step')}"
+        middle = f"median {self.median:,}, mean {figure(self.mean, 1)}, 99th percentile {self.p99:,}"
+        return f"{self.shortest:,} to {counted(self.longest, 'step')} ({middle})"
+
+
+@dataclass(frozen=True)
+class Endings:
+    """Counts of episodes, or None where the log lacks that flag. `unfinished` lack their start or end."""
+
+    terminated: int | None
+    truncated: int | None
+    unfinished: int
+
+    def sentence(self) -> str:
+        parts = [f"{count:,} {name}" for name, count in vars(self).items() if count is not None]
+        return ", ".join(parts if len(parts) > 1 else ["no end flags", *parts])
+
+
+@dataclass(frozen=True)
+class Probabilities:
+    """`certain` is the share of rows with a probability of 1."""
+
+    plausible: bool
+    smallest: float
+    certain: float
+
+    def sentence(self) -> str:
+        verdict = "nothing contradicts them" if self.plausible else "contradicted by the actions"
+        certain = f", and {percent(self.certain)} are 1" if self.certain else ""
+        return f"{verdict}. The smallest is {self.smallest:.3g}{certain}"
+
+
+@dataclass(frozen=True)
+class Gap:
+    """In `state`, the target gives `prob` to `action_count` actions never logged there, first `actions`."""
+
+    state: dict[str, Any]
+    actions: list[Any]
+    action_count: int
+    episodes: int  # that visit the state
+    prob: float
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """`unlogged_share` is of the target's choices in the logged states. `gaps` are the largest."""
+
+    states: int
+    lacking_states: int
+    unlogged_share: float
+    gaps: list[Gap]
+
+    def blocks(self, name: str, most: int) -> list[Block]:
+        if not self.gaps:
+            return [f"Every action that {name} takes in a logged state was logged there."]
+        rows = []
+        for gap in self.gaps[:most]:
+            more = gap.action_count - len(gap.actions)
+            actions = listed(gap.actions) + (f" and {more:,} more" if more else "")
+            state = shown(gap.state, 100) or "any"
+            rows.append([state, actions or "one logged nowhere", percent(gap.prob), f"{gap.episodes:,}"])
+        sentence = (
+            f"In {self.lacking_states:,} of {counted(self.states, 'state')}, {name} takes actions that were "
+            f"never logged there: {percent(self.unlogged_share)} of its choices. Log these first:"
+        )
+        return [sentence, Grid(["state", "action", "its chance", "episodes"], rows, "<<>>")]
+
+
+@dataclass(frozen=True)
+class HeavyEpisode:
+    """`weight` is None beyond the range of a float. `share` is of all the weight."""
+
+    episode: Any
+    weight: float | None
+    share: float
+    episode_return: float
+    steps: int
+
+
+@dataclass(frozen=True)
+class TargetCheck:
+    """`zero_share` is of the episodes, and `top_percent_share` the weight that the heaviest 1% hold."""
+
+    name: str
+    ess: float
+    mean_weight: float | None
+    zero_share: float
+    top_percent_share: float | None
+    heaviest: list[HeavyEpisode]
+    coverage: Coverage | None
+    # Shares of the episodes, heaviest first, and of the weight that they hold.
+    concentration: list[tuple[float, float]] = field(metadata=NOT_IN_JSON)
+
+    def weight_blocks(self, most: int) -> list[Block]:
+        if self.top_percent_share is None:
+            return [f"Every episode has weight 0 for {self.name}."]
+        zero = f", and {percent(self.zero_share)} have none" if self.zero_share else ""
+        sentence = (
+            f"For {self.name} the log counts as {counted(round(self.ess), 'episode')}, and the mean weight "
+            f"is {figure(self.mean_weight)}. The heaviest 1% of episodes hold "
+            f"{percent(self.top_percent_share)} of the weight{zero}."
+        )
+        rows = [
+            [shown(e.episode), figure(e.weight), percent(e.share), f"{e.episode_return:.6g}", f"{e.steps:,}"]
+            for e in self.heaviest[:most]
+        ]
+        return [sentence, Grid(["heaviest episode", "weight", "share", "return", "steps"], rows, "<>>>>")]
+
+    def coverage_blocks(self, most: int) -> list[Block]:
+        if self.coverage is None:
+            return [f"The actions that {self.name} wants cannot be listed by state."]
+        return self.coverage.blocks(self.name, most)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Check(Result):
+    """`trusted` holds when there are no `problems`. A part that could not be measured is None.
+
+    `episodes` and `steps` count the whole log. The other figures leave out episodes with a faulty row.
+    """
+
+    trusted: bool
+    episodes: int | None
+    steps: int | None
+    problems: list[Finding]
+    notes: list[Note]
+    lengths: EpisodeLengths | None
+    endings: Endings | None
+    probabilities: Probabilities | None
+    targets: list[TargetCheck]
+    columns: dict[str, str]
+    log: str = field(metadata=NOT_IN_JSON)
+
+    def conclusion(self) -> str:
+        if self.trusted:
+            return "No problem was found."
+        return f"The log cannot be trusted: {counted(len(self.problems), 'problem')}."
+
+    def facts(self) -> list[str]:
+        parts = {"Lengths": self.lengths, "Endings": self.endings, "Probabilities": self.probabilities}
+        return [f"{name}: {part.sentence()}." for name, part in parts.items() if part]
+
+    def blocks(self) -> list[Block]:
+        heading = self.log
+        if self.episodes is not None and self.steps is not None:
+            heading += f": {counted(self.episodes, 'episode')}, {counted(self.steps, 'step')}"
+        blocks: list[Block] = [heading, self.conclusion()]
+        blocks += [f"{number}. {problem.message}" for number, problem in enumerate(self.problems, 1)]
+        blocks.append("\n".join(self.facts()))
+        for target in self.targets:
+            blocks += [*target.weight_blocks(ROWS_SHOWN), *target.coverage_blocks(ROWS_SHOWN)]
+        footing = [f"Note: {note.message}" for note in self.notes]
+        blocks.append("\n".join(footing + ([roles_line(self.columns)] if self.columns else [])))
+        return [block for block in blocks if block]

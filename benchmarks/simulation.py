@@ -1,18 +1,20 @@
-"""Time mclog's blackjack against Python loops: the work alone, and the whole process.
+"""Time mclog's blackjack against Python loops: the work alone, and the whole process, by clock and CPU.
 
-python benchmarks/simulation.py [--episodes 10000000] [--rival-episodes N]
+python benchmarks/simulation.py [--episodes 10000000] [--rival-episodes 300000]
 
-A rival's time grows with its episodes, so --rival-episodes times its loop on fewer, and scales that.
+A rival's time grows with its episodes, so its loop is timed on --rival-episodes of them, and scaled up.
 """
 
 import argparse
+import os
 import random
 import subprocess
 import sys
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -98,36 +100,43 @@ def run_rival(name: str, episodes: int, path: str) -> None:
             pass
 
 
-def seconds(*arguments: object) -> float:
-    started = time.perf_counter()
+def seconds(work: Callable[[], object]) -> list[float]:
+    """Elapsed time and CPU time, that of every thread and child process included. Medians of three runs."""
+    runs = []
+    for _ in range(3):
+        clock, cpu = time.perf_counter(), sum(os.times()[:4])
+        work()
+        runs.append((time.perf_counter() - clock, sum(os.times()[:4]) - cpu))
+    return [median(times) for times in zip(*runs, strict=True)]
+
+
+def process(*arguments: object) -> None:
     subprocess.run([sys.executable, *map(str, arguments)], check=True, stdout=subprocess.DEVNULL)
-    return time.perf_counter() - started
 
 
-def call_seconds(episodes: int, options: dict[str, object]) -> float:
+def call(episodes: int, options: dict[str, object]) -> None:
     import mclog
 
-    started = time.perf_counter()
     mclog.simulate("blackjack", episodes=episodes, seed=1, keep_log=False, **options)
-    return time.perf_counter() - started
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--episodes", type=int, default=10_000_000)
-    parser.add_argument("--rival-episodes", type=int)
+    parser.add_argument("--rival-episodes", type=int, default=300_000)
     parser.add_argument("--rival", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.rival:
         return run_rival(options.rival[0], options.episodes, options.rival[1])
 
-    fewer = options.rival_episodes or options.episodes
+    fewer = min(options.rival_episodes, options.episodes)
     with tempfile.TemporaryDirectory() as folder:
         log, policy = Path(folder, "log.parquet"), Path(folder, "policy.csv")
         learn = {"learn": "exploring-starts", "policy_out": policy}
-        call_seconds(200_000, learn | {"output": log})  # loads the libraries, and fills numba's cache
-        print(f"{options.episodes:,} episodes; rivals timed on {fewer:,}; mclog's is the median of three\n")
-        print("| job | timed | mclog | rival | ratio |\n|---|---|--:|--:|--:|")
+        call(200_000, learn | {"output": log})  # loads the libraries, and fills numba's cache
+        print(f"{options.episodes:,} episodes; rivals timed on {fewer:,}; medians of three runs\n")
+        print("| job | timed | mclog | rival | ratio | mclog CPU | rival CPU | ratio |")
+        print("|---|---|" + "--:|" * 6)
         for job, ours, rival in (
             ("random play, written, against Gymnasium", {"output": log}, ["gymnasium_loop", log]),
             ("Monte Carlo ES, against plain Python", learn, ["python_es", ""]),
@@ -135,15 +144,17 @@ def main() -> None:
         ):
             flags = [f"--{name.replace('_', '-')}={value}" for name, value in ours.items()]
             command = ["-m", "mclog", "simulate", "blackjack", "--seed=1", "-n", options.episodes, *flags]
-            start_up, total = (seconds(__file__, "--episodes", n, "--rival", *rival) for n in (1, fewer))
-            work = (total - start_up) * options.episodes / fewer
+            start_up, total = (
+                seconds(partial(process, __file__, "--episodes", n, "--rival", *rival)) for n in (1, fewer)
+            )
+            work = [(t - s) * options.episodes / fewer for t, s in zip(total, start_up, strict=True)]
+            whole = [s + w for s, w in zip(start_up, work, strict=True)]
             for timed, mine, theirs in (
-                ("work alone", median(call_seconds(options.episodes, ours) for _ in range(3)), work),
-                ("whole process", median(seconds(*command) for _ in range(3)), start_up + work),
+                ("work alone", seconds(partial(call, options.episodes, ours)), work),
+                ("whole process", seconds(partial(process, *command)), whole),
             ):
-                print(
-                    f"| {job} | {timed} | {mine:.2f} s | {theirs:.1f} s | {theirs / mine:.1f}× |", flush=True
-                )
+                cells = (f"{m:.2f} s | {t:.1f} s | {t / m:.1f}×" for m, t in zip(mine, theirs, strict=True))
+                print(f"| {job} | {timed} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

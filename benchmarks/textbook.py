@@ -4,11 +4,13 @@ python benchmarks/textbook.py [surfaces] [control] [sampling] [loop] [sailboat]
 """
 
 import sys
+from io import BytesIO
 from pathlib import Path
 
 import altair as alt
 import numpy as np
 import polars as pl
+from PIL import Image
 
 import mclog
 
@@ -17,13 +19,14 @@ STICK = ROOT / "data/stick_at_20.csv"
 STATE = ["player_sum", "dealer_card", "usable_ace"]
 START = {"player_sum": 13, "dealer_card": 2, "usable_ace": True}
 BLUE, ORANGE, GREY = "#2166ac", "#e08214", "#777777"
+POWERS = [10**power for power in range(8)]
 
 CARD = alt.X("dealer_card:O", title="dealer shows").axis(
     labelAngle=0, labelExpr="datum.value == 1 ? 'A' : datum.value"
 )
 SUM = alt.Y("player_sum:O", title="player's sum", sort="descending")
 ACE = pl.when("usable_ace").then(pl.lit("usable ace")).otherwise(pl.lit("no usable ace")).alias("ace")
-EPISODES = alt.X("episodes:Q").scale(type="log", nice=False).axis(format="~s", grid=False)
+EPISODES = alt.X("episodes:Q").scale(type="log", nice=False).axis(format="~s", grid=False, values=POWERS)
 
 
 def panels(chart: alt.Chart | alt.LayerChart, frames: dict[str, pl.DataFrame]) -> alt.FacetChart:
@@ -36,8 +39,19 @@ def panels(chart: alt.Chart | alt.LayerChart, frames: dict[str, pl.DataFrame]) -
     )
 
 
-def level(value: float) -> alt.Chart:
-    return alt.Chart(pl.DataFrame({"y": [value]})).mark_rule(color=GREY, strokeDash=[4, 4]).encode(y="y:Q")
+def level(value: float, label: str, dy: int = 0) -> alt.LayerChart:
+    """A horizontal line, named in the right margin."""
+    base = alt.Chart(pl.DataFrame({"y": [value]})).encode(y="y:Q")
+    text = base.mark_text(text=label, align="left", x="width", dx=6, dy=dy)
+    return base.mark_rule(color="black", strokeDash=[4, 4]) + text
+
+
+def save(chart: alt.TopLevelMixin, name: str) -> None:
+    """With a palette, the file is a small part of its size."""
+    picture = BytesIO()
+    chart.save(picture, format="png", scale_factor=1.5)
+    image = Image.open(picture).convert("RGB").quantize(128, Image.Quantize.MAXCOVERAGE)
+    image.save(ROOT / f"docs/figures/{name}.png", optimize=True)
 
 
 def surfaces() -> alt.TopLevelMixin:
@@ -79,7 +93,7 @@ def sampling() -> alt.TopLevelMixin:
     rows = []
     for n in np.unique(np.geomspace(1, most, 17).round().astype(int)).tolist():
         table = mclog.estimate(log.filter(pl.col("episode") % most < n)).states
-        # As in the book, a weighted estimate with no weight yet counts as 0.
+        # A weighted estimate with no weight yet is null. Leaving those runs out would compare unlike sets.
         errors = {name: ((table[name].fill_null(0) - truth) ** 2).mean() for name in ("ordinary", "weighted")}
         errors["10.156 / n"] = 10.156 / n
         rows += [{"episodes": n, "estimator": name, "error": error} for name, error in errors.items()]
@@ -87,7 +101,8 @@ def sampling() -> alt.TopLevelMixin:
             print(f"n = {n:,}:", ", ".join(f"{name} {error:.3g}" for name, error in errors.items()))
     color = alt.Color("estimator:N", title=None).scale(domain=list(errors), range=[ORANGE, BLUE, GREY])
     dashes = alt.condition(alt.datum.estimator == "10.156 / n", alt.value([4, 4]), alt.value([1, 0]))
-    error = alt.Y("error:Q", title="mean squared error").scale(type="log", nice=False).axis(grid=False)
+    error = alt.Y("error:Q", title="mean squared error").scale(type="log", nice=False)
+    error = error.axis(grid=False, values=[0.001, 0.01, 0.1, 1, 10])
     chart = alt.Chart(pl.DataFrame(rows), width=520, height=260).mark_line()
     return chart.encode(EPISODES, error, color, strokeDash=dashes)
 
@@ -115,7 +130,9 @@ def loop() -> alt.TopLevelMixin:
     print(f"weighted: {min(weighted)} to {max(weighted)}")
     value = alt.Y("value:Q", title="ordinary estimate").scale(domain=[0, 3])
     lines = alt.Chart(table, width=560, height=260).mark_line(clip=True, strokeWidth=1)
-    return lines.encode(EPISODES, value, alt.Color("run:N", legend=None)) + level(1.0)
+    return lines.encode(EPISODES, value, alt.Color("run:N", legend=None)) + level(
+        float(np.mean(weighted)), "weighted, every run"
+    )
 
 
 def sailboat() -> alt.TopLevelMixin:
@@ -129,9 +146,10 @@ def sailboat() -> alt.TopLevelMixin:
             rows.append({"episodes": episodes, "seed": seed, "value": value})
         gaps = [row["value"] / best - 1 for row in rows[-5:]]
         print(f"{episodes:,} episodes: {min(gaps):.1%} to {max(gaps):.1%} short")
-    value = alt.Y("value:Q", title="exact value of the learned policy")
-    lines = alt.Chart(pl.DataFrame(rows), width=560, height=260).mark_line(strokeWidth=1.2)
-    return lines.encode(EPISODES, value, alt.Color("seed:N", legend=None)) + level(best)
+    value = alt.Y("value:Q", title="exact value of the learned policy").scale(zero=False)
+    lines = alt.Chart(pl.DataFrame(rows), width=560, height=320).mark_line(strokeWidth=1.2)
+    marks = level(best, "best ε-soft policy", -3) + level(1.05 * best, "5% short", 3)
+    return lines.encode(EPISODES, value, alt.Color("seed:N", legend=None)) + marks
 
 
 FIGURES = {draw.__name__: draw for draw in (surfaces, control, sampling, loop, sailboat)}
@@ -141,4 +159,4 @@ if __name__ == "__main__":
         sys.exit(__doc__)
     for name in sys.argv[1:] or FIGURES:
         print(f"\n{name}")
-        FIGURES[name]().save(ROOT / f"docs/figures/{name}.png", scale_factor=1.5)
+        save(FIGURES[name](), name)

@@ -55,7 +55,7 @@ def simulate(env: str, **options: Any) -> None:
     \b
     Example:
       mclog simulate blackjack --episodes 100000 --seed 1 -o log.parquet
-      mclog simulate sailboat --episodes 300000 --learn epsilon-greedy --policy-out helm.csv
+      mclog simulate sailboat --episodes 1000000 --learn epsilon-greedy --policy-out helm.csv
     """
     mirror(env, keep_log=False, **options)
 

@@ -110,3 +110,14 @@ def test_fields_are_named_as_a_log_names_them():
     assert table.rows() == result.actions.rows()
     again = mclog.simulate(Clashing(), episodes=100, seed=1, policy=result.policy).log
     assert set(again.filter(action=6)["behavior_prob"].round(9)) == {0.95}
+
+
+def test_what_improve_writes_beats_random_play(tmp_path):
+    path = tmp_path / "policy.csv"
+    random = mclog.simulate("gym:CartPole-v1", episodes=500, seed=1)
+    mclog.improve(random.log, bins={"state[2]": [0], "state[3]": [-0.5, 0, 0.5]}, output=path)
+    played = mclog.simulate("gym:CartPole-v1", episodes=5, seed=2, policy=path)
+    assert played.mean_return > 3 * random.mean_return
+    mclog.improve(mclog.simulate("blackjack", episodes=2000, seed=1).log, output=path)
+    exact = mclog.solve("blackjack", policy=path, missing_states="uniform").value
+    assert exact > mclog.solve("blackjack", policy="uniform").value + 0.2

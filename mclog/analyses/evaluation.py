@@ -1,16 +1,19 @@
 """Scoring policies on a log: the steps that `estimate`, `compare`, `improve` and `report` share."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import polars as pl
 
-from mclog.analyses.notes import behavior_notes
+from mclog.analyses.inquiry import Collectors as Collectors
+from mclog.analyses.inquiry import Findings, Inquiry
+from mclog.analyses.notes import behavior_notes, model_suggestion
+from mclog.analyses.request import Request
 from mclog.analyses.scores import Scores
-from mclog.analyses.tally import Collector, Plan, Tally
+from mclog.analyses.tally import Plan, Tally
 from mclog.analyses.values import BEHAVIOR, Values
 from mclog.errors import MclogError, UsageError
 from mclog.log.intake import Intake
@@ -24,8 +27,6 @@ from mclog.results.page import figure
 from mclog.results.values import Note
 from mclog.wording import counted, shown
 
-Collectors = Mapping[str, Callable[[], Collector]]
-
 
 @dataclass(frozen=True)
 class Settings:
@@ -36,12 +37,17 @@ class Settings:
     return_range: tuple[float, float] | None = None
     missing_states: str = "error"
     in_sample: bool = False
+    request: Request = field(default_factory=Request)
 
     def __post_init__(self) -> None:
         check_number("gamma", self.gamma, 0, 1)
         check_number("level", self.level, 0, 1, strict=True)
         check_choice("missing_states", self.missing_states, ("error", "behavior"))
         object.__setattr__(self, "gamma", float(self.gamma))
+        if self.request.interval == "bound" and not (
+            self.return_range is not None and np.isfinite(self.return_range).all()
+        ):
+            raise UsageError("--interval bound needs finite bounds on any return: --return-range LOW HIGH.")
         if self.return_range is not None:
             if np.shape(self.return_range) != (2,) or not self.return_range[0] < self.return_range[1]:
                 raise UsageError(
@@ -56,7 +62,8 @@ class Evaluation:
     def __init__(self, log: Log, choices: Sequence[Choice], settings: Settings, needs: Needs) -> None:
         self.log, self.choices, self.settings = log, choices, settings
         behavior = choose_behavior(log) if choices or needs.behavior else None
-        needs = replace(needs, behavior=False)
+        self.inquiry = Inquiry(log, [c.name for c in choices], settings.request, settings.return_range)
+        needs = replace(needs, behavior=False) | self.inquiry.needs
         for choice in (*choices, *([behavior] if behavior else [])):
             needs |= choice.needs
         self.view = log.view(needs)
@@ -95,10 +102,14 @@ class Evaluation:
     def run(self, collectors: Collectors, *, all_pairs: bool = False, by: str | None = None) -> "Scored":
         """A pass that scores every target. Its tally has `values` beside the collectors given."""
         values = partial(Values, len(self.targets), all_pairs, by)
-        intake = self.tally(lambda: self.plan({"values": values, **collectors}))
-        scored = Scored(self, intake, self.scores(intake.summary["values"]))
+        intake = self.tally(lambda: self.plan({"values": values, **self.inquiry.collectors(), **collectors}))
+        scores = self.scores(intake.summary["values"])
+        scored = Scored(self, intake, scores)
+        if scores.values.reach.episodes and self.settings.request != Request():
+            findings = Findings(self.inquiry, intake.summary, scores, self._again)
+            scored = Scored(self, intake, findings.chosen(), findings)
         if intake.undecided is not None and intake.undecided["values"].reach.episodes:
-            self._refuse_weighty_unfinished(scored, intake.undecided["values"])
+            self._refuse_weighty_unfinished(scored, scores, intake.undecided["values"])
         if not scored.scores.values.reach.episodes:
             if self.splits and intake.census.unfinished < intake.census.episodes:
                 raise MclogError(
@@ -111,6 +122,9 @@ class Evaluation:
             )
         return scored
 
+    def _again(self, collectors: Collectors) -> Tally:
+        return self.view.reduce(partial(Tally, self.plan(collectors))).summary
+
     def scores(self, values: Values) -> Scores:
         given, cell = self.settings.return_range, values.overall[BEHAVIOR][0]
         if given is not None and values.reach.episodes:
@@ -122,9 +136,9 @@ class Evaluation:
                 )
         return Scores(values, values.reach.limits(self.settings.gamma, given), self.settings.level)
 
-    def _refuse_weighty_unfinished(self, scored: "Scored", unfinished: Values) -> None:
+    def _refuse_weighty_unfinished(self, scored: "Scored", dropped: Scores, unfinished: Values) -> None:
         """Leaving them out is harmless only if no value moves by a tenth of its interval's width."""
-        dropped, everything = scored.scores, Values(len(self.targets))
+        everything = Values(len(self.targets))
         for values in (dropped.values, unfinished):
             everything.overall.merge(values.overall, np.zeros(1, np.int64))
         kept, census = replace(dropped, values=everything), scored.intake.census
@@ -132,6 +146,8 @@ class Evaluation:
             without, within = dropped.value(policy), kept.value(policy).value
             # An open interval is no licence: the logging policy's width stands in for it.
             width = without.width or dropped.value(BEHAVIOR).width or 0.0
+            if self.settings.request.interval == "default" and scored.findings:
+                width = min(width, scored.scores.value(policy).width or width)
             if without.value != within and (
                 without.value is None or within is None or abs(within - without.value) >= width / 10
             ):
@@ -150,6 +166,7 @@ class Scored:
     evaluation: Evaluation
     intake: Intake[Tally]
     scores: Scores
+    findings: Findings | None = None  # None if nothing but the default was asked for
 
     @property
     def tally(self) -> Tally:
@@ -164,11 +181,23 @@ class Scored:
             "gamma": evaluation.settings.gamma,
             "level": evaluation.settings.level,
             "behavior": self.scores.value(BEHAVIOR),
-            "notes": [*self._notes(), *behavior_notes(self.scores), *notes],
+            "interval": evaluation.settings.request.interval,
+            "notes": [
+                *self._notes(),
+                *(self.findings.all_notes() if self.findings else ()),
+                *behavior_notes(self.scores),
+                *notes,
+                *self._suggestion(),
+            ],
             "unfinished": self.intake.census.unfinished,
             "columns": evaluation.view.layout.columns_used(),
             "log": evaluation.log.name,
         }
+
+    def _suggestion(self) -> Iterator[Note]:
+        request = self.evaluation.settings.request
+        if not request.counted and request.interval == "default":
+            yield from model_suggestion(self.tally.codes, self.scores, range(len(self.evaluation.targets)))
 
     def _notes(self) -> Iterator[Note]:
         evaluation, reading, census = self.evaluation, self.evaluation.log.reading, self.intake.census

@@ -16,6 +16,8 @@ from mclog.wording import counted, shown
 FEW_EPISODES = 100
 # Of the mean weight from 1.
 FAR = 0.1
+# An interval is wide at so many times the logging policy's, and states repeat at so many rows a pair.
+WIDE, REPEATS = 4, 5
 
 
 def behavior_notes(scores: Scores) -> Iterator[Note]:
@@ -34,6 +36,9 @@ def behavior_notes(scores: Scores) -> Iterator[Note]:
 def weight_notes(scores: Scores, target: int, name: str = "the target") -> Iterator[Note]:
     cells = scores.values.overall[target]
     size, mean, episodes = effective_size(cells)[0], mean_weight(cells)[0], scores.values.reach.episodes
+    if scores.estimator == "model":  # which uses no weights
+        yield from _open_interval(scores, target, name)
+        return
     if not size:
         yield Note(
             "no_matching_episodes",
@@ -63,6 +68,10 @@ def weight_notes(scores: Scores, target: int, name: str = "the target") -> Itera
         )
     if episodes > 1 and (share := cells["top"][0] / cells["w"][0]) > 0.5:
         yield Note("dominant_episode", f"One episode holds {share:.0%} of the weight of {name}.")
+    yield from _open_interval(scores, target, name)
+
+
+def _open_interval(scores: Scores, target: int, name: str) -> Iterator[Note]:
     if (
         scores.value(target).width is None
         and scores.value(BEHAVIOR).width is not None
@@ -72,6 +81,21 @@ def weight_notes(scores: Scores, target: int, name: str = "the target") -> Itera
             "open_interval",
             f"The interval of {name} is open: episodes that the log lacks could earn any amount. "
             "Bound them with --return-range LOW HIGH.",
+        )
+
+
+def model_suggestion(codes: PairCodes, scores: Scores, targets: range) -> Iterator[Note]:
+    """Where weights have spoiled an interval, and states repeat enough to count a model."""
+    reach, usual = scores.values.reach, scores.value(BEHAVIOR).width
+    size = max(codes.pairs.count, codes.states.count)
+    if not (codes.states.count and usual and reach.longest > 1 and reach.steps >= REPEATS * size):
+        return
+    widths = [scores.value(target).width for target in targets if not scores.impossible(target)]
+    if any(width is None or width > WIDE * usual for width in widths):
+        yield Note(
+            "try_model",
+            "States repeat in this log, so if they are Markov, `mclog estimate --estimator model` can give "
+            "a much narrower interval. It tests that assumption.",
         )
 
 

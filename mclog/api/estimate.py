@@ -1,9 +1,11 @@
 """`mclog.estimate`."""
 
+from collections.abc import Sequence
 from typing import Literal, Unpack
 
 from mclog.analyses.estimation import Wishes, estimation
 from mclog.analyses.evaluation import Settings
+from mclog.analyses.request import Request
 from mclog.errors import UsageError
 from mclog.log.log import open_log
 from mclog.options import Reading, check_choice
@@ -16,6 +18,13 @@ def estimate(
     log: object,
     *,
     target: object = None,
+    estimator: str | Sequence[str] | None = None,
+    interval: Literal["default", "bound", "bootstrap"] = "default",
+    quantiles: float | str | Sequence[float] | None = None,
+    cvar: float | str | Sequence[float] | None = None,
+    seed: int = 0,
+    q_column: str | None = None,
+    v_column: str | None = None,
     gamma: float = 1.0,
     visit: Literal["first", "every"] = "first",
     level: float = 0.95,
@@ -29,14 +38,16 @@ def estimate(
     scheduler: object = None,
     **reading: Unpack[Reading],
 ) -> Estimate:
-    """The logging policy's value, a target's value by importance sampling, and tables of v(s) and q(s, a).
+    """The logging policy's value, a target's value, and tables of v(s) and q(s, a).
 
     `log` is a path, a list of paths, or a polars, pandas or Arrow table. `target` is a policy table (a path,
     a frame or a dict), `"uniform"`, the name of a column of probabilities, or a function of a frame of
-    states. Without it the target is the `target_prob` column, if there is one. Raises MclogError if the input
-    cannot give a right answer.
+    states. Without it the target is the `target_prob` column, if there is one. `estimator` is a name or a
+    list, whose first is the headline: by default `weighted`, or with `q_column` `doubly_robust`. Raises
+    MclogError if the input cannot give a right answer.
     """
-    settings = Settings(gamma, level, return_range, missing_states, in_sample)
+    request = Request.checked(estimator, interval, quantiles, cvar, seed, q_column, v_column)
+    settings = Settings(gamma, level, return_range, missing_states, in_sample, request)
     check_choice("visit", visit, ("first", "every"))
     outputs = {
         name: path for name, path in (("states", states_out), ("actions", actions_out)) if path is not None

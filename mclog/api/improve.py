@@ -37,6 +37,8 @@ def improve(
 
     `greedy` takes the best action by the q of the logging policy, or of `target`, and `iterate` starts there.
     An action needs `min_visits` to be chosen. A state with no such action keeps the logging policy.
+    `model` plans in the counted model. So does `safe`, where an action with fewer visits keeps its logged
+    probability.
     """
     settings = Settings(gamma, level, return_range, missing_states)
     check_choice("method", method, METHODS)

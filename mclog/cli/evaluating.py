@@ -5,11 +5,19 @@ from typing import Any
 import click
 
 from mclog.cli.mirror import json_option, mirror
-from mclog.cli.options import LogCommand, in_sample_option, scheduler_option, scoring_options, target_option
+from mclog.cli.options import (
+    LogCommand,
+    estimator_options,
+    in_sample_option,
+    scheduler_option,
+    scoring_options,
+    target_option,
+)
 
 
 @click.command(cls=LogCommand)
 @target_option("The policy to evaluate, if not the target_prob column")
+@estimator_options()
 @scoring_options
 @in_sample_option
 @click.option(
@@ -35,6 +43,7 @@ def estimate(log: tuple[str, ...], **options: Any) -> None:
 
 @click.command(cls=LogCommand)
 @target_option("A policy to rank, once for each", multiple=True)
+@estimator_options(several_targets=True)
 @scoring_options
 @in_sample_option
 @scheduler_option

@@ -13,7 +13,9 @@ from mclog.cli.options import LogCommand, scheduler_option, scoring_options, tar
     "-o", "--output", type=click.Path(), metavar="FILE", help="Write the policy table to this file."
 )
 @click.option(
-    "--method", type=click.Choice(["greedy", "iterate", "control"]), help="How to learn.  [default: greedy]"
+    "--method",
+    type=click.Choice(["greedy", "iterate", "control", "model", "safe"]),
+    help="How to learn.  [default: greedy]",
 )
 @target_option("The policy whose q greedy uses, and at which iterate starts, if not the logging policy")
 @click.option(
@@ -23,7 +25,7 @@ from mclog.cli.options import LogCommand, scheduler_option, scoring_options, tar
     "--min-visits",
     type=int,
     metavar="N",
-    help="The evidence that an action needs to be chosen.  [default: 1]",
+    help="The evidence that an action needs to be chosen.  [default: 1, or for safe 20]",
 )
 @click.option(
     "--holdout", type=float, metavar="P", help="The share of episodes kept for scoring.  [default: 0.3]"

@@ -6,6 +6,7 @@ from typing import Any, TypeVar, get_args
 import click
 
 from mclog.options import Help, Reading, choices
+from mclog.results.values import ESTIMATORS, INTERVALS
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -87,3 +88,44 @@ scoring_options: Callable[[Any], Any] = together(
     ),
     missing_states_option,
 )
+
+
+def estimator_options(*, several_targets: bool = False) -> Callable[[Any], Any]:
+    each = " Once for each target." if several_targets else ""
+    return together(
+        click.option(
+            "--estimator",
+            metavar="NAME",
+            multiple=True,
+            help=f"{', '.join(ESTIMATORS)} or all. The first given is the headline.  [default: weighted]",
+        ),
+        click.option(
+            "--q-column",
+            metavar="COL",
+            multiple=several_targets,
+            help=f"Your model's q(s, a), for doubly robust.{each}",
+        ),
+        click.option(
+            "--v-column",
+            metavar="COL",
+            multiple=several_targets,
+            help=f"The target's mean of that q in the state.{each}",
+        ),
+        click.option(
+            "--interval",
+            type=click.Choice(INTERVALS),
+            help="bound holds at any sample size, and needs --return-range. bootstrap is often too narrow.",
+        ),
+        click.option(
+            "--quantiles", metavar="P,...", multiple=True, help="Also give these quantiles of the return."
+        ),
+        click.option(
+            "--cvar",
+            metavar="P,...",
+            multiple=True,
+            help="Also give the mean of this lowest share of returns.",
+        ),
+        click.option(
+            "--seed", type=int, metavar="S", help="Of the bootstrap and of cross-fitting.  [default: 0]"
+        ),
+    )

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from mclog.analyses.evaluation import Collectors
-from mclog.learning import monte_carlo
+from mclog.learning import monte_carlo, planning
 from mclog.learning.lesson import Learned, Lesson
 
 
@@ -21,4 +21,6 @@ METHODS = {
     "greedy": Method(monte_carlo.greedy, monte_carlo.ACTION_VALUES, takes_target=True),
     "iterate": Method(monte_carlo.iterate, monte_carlo.ACTION_VALUES, takes_target=True, needs_behavior=True),
     "control": Method(monte_carlo.control, {}, needs_behavior=True),
+    "model": Method(planning.model, planning.EXPERIENCE),
+    "safe": Method(planning.safe, planning.EXPERIENCE, needs_behavior=True, min_visits=20),
 }

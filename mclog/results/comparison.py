@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from mclog.results.estimate import Evaluated, resolution_of, value_cells
+from mclog.results.estimate import Evaluated, resolution_of, risk_grid, spelled, value_cells
 from mclog.results.page import Block, Grid, figure
-from mclog.results.values import TargetValue, Value
+from mclog.results.values import PolicyValue, TargetValue, Value
 from mclog.wording import counted
 
 LOGGING_POLICY = "logging policy"
@@ -30,9 +30,9 @@ class Comparison(Evaluated):
     paired_level: float
     winner: str | None  # a target's name, or "logging policy"
 
-    def ranked(self) -> list[tuple[str, Value]]:
+    def ranked(self) -> list[tuple[str, PolicyValue]]:
         """Every policy's name and value, the logging policy's among them."""
-        policies: list[tuple[str, Value]] = [(target.name, target) for target in self.targets]
+        policies: list[tuple[str, PolicyValue]] = [(target.name, target) for target in self.targets]
         policies.insert(self.behavior_rank - 1, (LOGGING_POLICY, self.behavior))
         return policies
 
@@ -90,4 +90,15 @@ class Comparison(Evaluated):
             f"Differences are from the logging policy. Their intervals allow for "
             f"{counted(len(self.targets), 'comparison')}: all hold together at {100 * self.level:g}%."
         )
-        return [Grid(header, rows, "><><><><"), f"{self.conclusion()}\n{joint}"]
+        first, more = self.targets[0], []
+        if first.estimator != "weighted":
+            joint += f" The estimator is {spelled(first.estimator)}."
+        if len(first.estimates) > 3:
+            cells = [
+                [spelled(name), *(figure(target.estimates[name], resolution) for target in self.targets)]
+                for name in first.estimates
+            ]
+            names = [target.name for target in self.targets]
+            more = [Grid(["estimator", *names], cells, "<" + ">" * len(names))]
+        verdict = f"{self.conclusion()}\n{joint}"
+        return [Grid(header, rows, "><><><><"), verdict, *more, *risk_grid(self.ranked())]

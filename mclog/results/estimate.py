@@ -8,11 +8,15 @@ import polars as pl
 
 from mclog.results.page import Block, Grid, Result, figure, span
 from mclog.results.plain import NOT_IN_JSON, plain
-from mclog.results.values import Note, TargetValue, Value
+from mclog.results.values import Note, PolicyValue, TargetValue, Value
 from mclog.wording import counted, shown
 
 STATES_SHOWN, SEGMENTS_SHOWN = 6, 20
-ESTIMATOR_NAMES = {"weighted": "weighted IS", "ordinary": "ordinary", "per_decision": "per-decision"}
+ESTIMATOR_NAMES = {
+    "weighted": "weighted IS",
+    "per_decision": "per-decision",
+    "weighted_per_decision": "weighted per-decision",
+}
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -23,7 +27,8 @@ class Evaluated(Result):
     steps: int
     gamma: float
     level: float
-    behavior: Value
+    interval: str  # default, bound or bootstrap
+    behavior: PolicyValue
     notes: list[Note]
     unfinished: int  # episodes of the log that lack their start or their end
     columns: dict[str, str]  # which column took which role
@@ -35,7 +40,15 @@ class Evaluated(Result):
 
     @property
     def interval_name(self) -> str:
-        return f"{100 * self.level:g}% interval"
+        return f"{100 * self.level:g}% {'interval' if self.interval == 'default' else self.interval}"
+
+    def to_dict(self) -> dict[str, Any]:
+        answer = super().to_dict()
+        for policy in filter(None, (answer["behavior"], answer.get("target"), *answer.get("targets", ()))):
+            for measure in ("quantiles", "cvar"):
+                if policy[measure] is None:
+                    del policy[measure]
+        return answer
 
     def footing(self) -> str:
         return "\n".join([*(f"Note: {note.message}" for note in self.notes), roles_line(self.columns)])
@@ -57,10 +70,26 @@ def value_cells(value: Value, resolution: float | None, sign: str = "") -> list[
     return [figure(value.value, resolution, sign), span(value.ci_low, value.ci_high, resolution)]
 
 
+def risk_grid(policies: Sequence[tuple[str, PolicyValue]]) -> list[Block]:
+    """Each policy's quantiles and CVaR, if any were asked for."""
+    rows = [
+        {
+            f"{100 * probability:g}% {measure}": figure(value)
+            for measure, values in (("quantile", policy.quantiles), ("CVaR", policy.cvar))
+            for probability, value in (values or {}).items()
+        }
+        for _, policy in policies
+    ]
+    cells = [[name, *row.values()] for (name, _), row in zip(policies, rows, strict=True)]
+    return [Grid(["return", *rows[0]], cells, "<" + ">" * len(rows[0]))] if rows[0] else []
+
+
 def verdict_sentence(target: TargetValue, subject: str = "target") -> str:
     if target.value is None:
         return f"The log cannot tell what the {subject} is worth."
     worth = f"The log counts as {counted(round(target.ess), 'episode')} for it."
+    if target.estimator == "model":
+        worth = "That takes the state to be Markov, which the log does not contradict."
     if target.verdict == "inconclusive":
         return (
             f"The log does not show whether the {subject} is better or worse than the logging policy. {worth}"
@@ -98,16 +127,20 @@ class Estimate(Evaluated):
             [["logging policy", *value_cells(self.behavior, resolution), ""]],
         )
         if target is None:
-            return [Grid(header, rows, "<><<")]
-        others = ", ".join(
-            f"{_spelled(estimator)} {figure(value, resolution)}"
+            return [Grid(header, rows, "<><<"), *risk_grid([("logging policy", self.behavior)])]
+        others = [
+            [spelled(estimator), figure(value, resolution)]
             for estimator, value in target.estimates.items()
             if estimator != target.estimator
-        )
-        rows.append([name, *value_cells(target, resolution), f"{_spelled(target.estimator)} ({others})"])
+        ]
+        listed = len(others) > 3
+        aside = "" if listed else f" ({', '.join(map(' '.join, others))})"
+        rows.append([name, *value_cells(target, resolution), spelled(target.estimator) + aside])
         rows.append(["difference", *value_cells(target.difference, resolution, "+"), ""])
         sentence = f"{verdict_sentence(target, subject)} Mean weight: {figure(target.mean_weight)}."
-        return [Grid(header, rows, "<><<"), sentence]
+        more = [Grid(["other estimators", "value"], others, "<>")] if listed else []
+        risks = risk_grid([("logging policy", self.behavior), (name, target)])
+        return [Grid(header, rows, "<><<"), sentence, *more, *risks]
 
     def _states(self, states: pl.DataFrame) -> list[Block]:
         keys = states.columns[: states.columns.index("value")]
@@ -157,5 +190,5 @@ class Estimate(Evaluated):
         return [f"By {key}{more}:", Grid(header, cells, "<>><>><"[: len(header)])]
 
 
-def _spelled(estimator: str) -> str:
+def spelled(estimator: str) -> str:
     return ESTIMATOR_NAMES.get(estimator, estimator.replace("_", " "))

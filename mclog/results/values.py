@@ -5,6 +5,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 Verdict = Literal["better", "worse", "inconclusive"]
+ESTIMATORS = (
+    *("weighted", "ordinary", "per_decision", "weighted_per_decision"),
+    *("model", "doubly_robust", "weighted_doubly_robust"),
+)
+INTERVALS = ("default", "bound", "bootstrap")
 
 
 def finite(number: float) -> float | None:
@@ -43,8 +48,21 @@ class Value:
         return None if self.ci_low is None or self.ci_high is None else self.ci_high - self.ci_low
 
 
+@dataclass(frozen=True, kw_only=True)
+class Risk:
+    """Of the return, by probability. None unless asked for."""
+
+    quantiles: dict[float, float | None] | None = None
+    cvar: dict[float, float | None] | None = None
+
+
 @dataclass(frozen=True)
-class TargetValue(Value):
+class PolicyValue(Risk, Value):
+    """A policy's value, and its risk."""
+
+
+@dataclass(frozen=True)
+class TargetValue(PolicyValue):
     """A target's value by the headline `estimator`. `difference` is that minus the logging policy's."""
 
     estimator: str

@@ -1,0 +1,116 @@
+"""A second look at the log, with the model solved: what each step adds to its error, and the Markov test.
+
+A step's residual is δ = r + γ v(s′) − q(s, a). To first order, the model's error is the sum of the residuals,
+each times its pair's `weight`: the target's occupancy of the pair over the log's visits to it. If the state
+is Markov, nothing that came before a step predicts its residual.
+"""
+
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from mclog.compiled import Floats, Ints, kernel
+
+# What may predict a residual, as a message names it.
+SIGNS = (
+    "the probability of the logged action",
+    "the previous action",
+    "the last few actions",
+    "the earlier actions",
+    "the step's number",
+    "whether the step is the last",
+)
+_SIGNS = len(SIGNS)
+# In a pair with fewer visits, the residuals are mostly fitted away.
+TESTED_VISITS = 5
+
+
+class Terms(NamedTuple):
+    """δ = r − `reward` + `onward` Σₖ share[s, k] later[s′, k] − `expected`, over an episode's stages k."""
+
+    state: Ints
+    reward: Floats
+    onward: Floats
+    expected: Floats
+    weight: Floats
+    advantage: Floats  # the error from each choice of action, where the policy is itself counted
+    tested: Floats  # `weight`, or 0 for a pair that the test leaves out
+    share: Floats
+    later: Floats
+    start: Floats  # the error from each first state
+    limit: int  # 0 for none
+    length: float  # of a typical episode
+
+
+@kernel
+def _sweep(
+    sums: Floats, products: Floats, terms: Terms, pairs: Ints, reward: Floats, ratio: Floats, offsets: Ints
+) -> tuple[Floats, float, float]:
+    state, mean_reward, onward, expected, weight, advantage, tested, share, later, start, limit, length = (
+        terms
+    )
+    errors, low, high, signs = np.empty(len(offsets) - 1), 0.0, 0.0, np.zeros(_SIGNS)
+    for episode in range(len(errors)):
+        first, last = offsets[episode], offsets[episode + 1] - 1
+        error, previous, recent, earlier = start[state[pairs[first]]], 0.0, 0.0, 1.0
+        for t in range(first, last + 1):
+            pair, at_limit = pairs[t], t - first + 1 == limit
+            delta = reward[t] - mean_reward[pair]
+            if not at_limit:
+                ahead = 0.0
+                for stage in range(share.shape[1] if t < last else 0):
+                    ahead += share[state[pair], stage] * later[state[pairs[t + 1]], stage]
+                delta += onward[pair] * ahead - expected[pair]
+            error += weight[pair] * delta + advantage[pair]
+            low, high = min(low, delta), max(high, delta)
+            # Ratios enter through bounded functions, so that no step decides the test alone.
+            rho = min(ratio[t], 1e100)
+            signs[0], signs[1], signs[2] = (rho - 1) / (rho + 1), previous, recent
+            signs[3], signs[4] = (earlier - 1) / (earlier + 1), (t - first - length) / (t - first + length)
+            signs[5] = at_limit
+            sums[pair, 0] += delta * delta
+            for sign in range(_SIGNS):
+                product = signs[sign] * delta * tested[pair]
+                products[0, sign] += product
+                products[1, sign] += product * product
+                sums[pair, 1 + sign] += signs[sign]
+                sums[pair, 1 + _SIGNS + sign] += signs[sign] * signs[sign]
+            previous, recent, earlier = signs[0], 0.8 * recent + signs[0], min(earlier * rho, 1e100)
+        errors[episode] = error
+    return errors, low, high
+
+
+class Residuals:
+    """Mergeable sums of one target's residuals."""
+
+    def __init__(self, pairs: int) -> None:
+        self.sums, self.products = np.zeros((pairs, 1 + 2 * _SIGNS)), np.zeros((2, _SIGNS))
+        self.low = self.high = 0.0
+
+    @property
+    def squares(self) -> Floats:
+        """Σδ² of each pair."""
+        return self.sums[:, 0]
+
+    def add(self, terms: Terms, pairs: Ints, reward: Floats, ratio: Floats, offsets: Ints) -> Floats:
+        """Gives each episode's part of the error. The parts of the whole log sum to 0."""
+        errors, low, high = _sweep(self.sums, self.products, terms, pairs, reward, ratio, offsets)
+        self.low, self.high = min(self.low, low), max(self.high, high)
+        return errors
+
+    def merge(self, other: Self) -> None:
+        self.sums += other.sums
+        self.products += other.products
+        self.low, self.high = min(self.low, other.low), max(self.high, other.high)
+
+    @np.errstate(all="ignore")
+    def markov_statistics(self, terms: Terms, visits: Floats) -> Floats:
+        """For each sign, its covariance with the weighted residuals within pairs, in standard errors."""
+        totals, squares = self.sums[:, 1 : 1 + _SIGNS], self.sums[:, 1 + _SIGNS :]
+        # Where outcomes are certain, residuals are rounding, which may follow any pattern.
+        rounding = 1e-9 * max(np.abs(terms.later).max(), np.abs(terms.reward).max())
+        variances = terms.tested**2 * (self.squares / np.maximum(visits - 1, 1) + rounding**2)
+        shuffled = variances @ np.maximum(squares - totals**2 / visits[:, None], 1e-9 * squares)
+        # Shuffling understates the variance where large residuals meet large signs.
+        excess = np.fmax(1, self.products[1] / (variances @ squares))
+        return np.nan_to_num(np.abs(self.products[0]) / np.sqrt(shuffled * excess))

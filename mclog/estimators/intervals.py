@@ -1,6 +1,6 @@
 """The default interval, from the sums in cells. An open end is infinite, and an unknown one is NaN.
 
-It is the hull of two intervals. One is a score interval around the weighted mean, which leans towards the
+It is the hull of two intervals. One is a score interval for the weighted mean, which leans towards the
 long tail of the returns. The other uses E[w] = 1: weight that the sample has not seen may carry the lowest
 or the highest return (the Cressie–Read bound of Karampatziakis, Langford and Mineiro, 2020).
 """
@@ -79,6 +79,22 @@ def unseen_weight(cells: Cells, count: Floats | None = None) -> Floats:
     return np.maximum(1 - mean, 0) + 1.96 * error
 
 
+def _controlled(cells: Cells, value: Floats, error: Floats) -> tuple[Floats, Floats, Floats]:
+    """The weighted mean and its standard error, less the part that follows from the mean weight's own error.
+
+    This is the regression of w(G − value) on w, read at E[w] = 1, and used only where weights are tame.
+    The third array is the likelihood that an unseen weight costs, in squared standard errors, if mean w > 1.
+    """
+    n, excess = cells["visits"], mean_weight(cells) - 1
+    spread = n / effective_size(cells) - 1  # the variance of w / mean w
+    slope = (cells["wwd"] + (cells["centre"] - value) * cells["ww"]) * n / (cells["w"] ** 2 * spread)
+    surprise = n * excess * excess / spread
+    tame = (n >= 30) & (spread > 1e-6) & (surprise <= 16) & (unseen_weight(cells) <= UNSEEN_LIMIT)
+    residual = np.sqrt(np.maximum(error * error - slope * slope * spread / n, 0) * (n - 1) / (n - 2))
+    cost = np.where(tame & (excess > 0), np.maximum(1 - surprise, 0), 0)
+    return np.where(tame, value - slope * excess, value), np.where(tame, residual, error), cost
+
+
 def return_range(cells: Cells, unseen: Floats, limits: Limits) -> Interval:
     """The returns that unseen weight may carry: those observed while there is little of it."""
     observed = (unseen <= UNSEEN_LIMIT) & (not limits.given)
@@ -107,12 +123,15 @@ def value_interval(
     above, below = cells["high"] - value, value - cells["low"]
     # μ₃ / σ²: exact for returns of two values, such as clicks, and near 0 for symmetric ones.
     tail = (above - below) * np.sqrt(np.fmin(1, error * error * size / (above * below)))
+    centre, cost = value, np.zeros(1)
+    if off_policy and units is cells:
+        centre, error, cost = _controlled(cells, value, error)
     margin = student_quantile(level, size - 1) * np.nan_to_num(error, posinf=np.inf)
-    low = value - _leaning(margin, -tail, size, level)
-    high = value + _leaning(margin, tail, size, level)
+    low = np.minimum(centre - _leaning(margin, -tail, size, level), value)
+    high = np.maximum(centre + _leaning(margin, tail, size, level), value)
     if off_policy:
         floor, ceiling = return_range(cells, unseen_weight(units, cells["visits"]), limits)
-        errors = student_quantile(level, units["visits"] - 1)
+        errors = np.sqrt(np.maximum(student_quantile(level, units["visits"] - 1) ** 2 - cost, 0))
         # An unseen episode is worth at least the floor, so a bound beyond it says nothing more.
         low = np.minimum(low, floor + np.fmax(_bound(units, floor, -errors, cells["visits"]), 0))
         high = np.maximum(high, ceiling + np.fmin(_bound(units, ceiling, errors, cells["visits"]), 0))

@@ -24,7 +24,7 @@ from mclog.wording import counted
 
 @dataclass(frozen=True)
 class Learned:
-    """A method's findings, by the lesson's codes. A state whose `probs` are all 0 keeps the logging policy."""
+    """What was learned, by the lesson's codes. A state whose `probs` are all 0 keeps the logging policy."""
 
     probs: Floats
     q: Floats  # NaN with no evidence

@@ -69,8 +69,7 @@ class Pass(Generic[S]):
         else:
             total = self._merged(partial(_take_task, layout, self.make), tasks)
             edges, total.edges = total.edges, []
-            for frame in whole_runs(edges):
-                total.add(frame)
+            total.merge(_take(layout, self.make, False, whole_runs(edges)))
         total.settle()
         return total
 

@@ -1,0 +1,122 @@
+"""The workers of a Dask cluster. They run the tasks that threads would, and return the same summaries."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import islice
+from operator import call, itemgetter
+from typing import Any, TypeVar
+
+import polars as pl
+
+from mclog.errors import MclogError, UsageError, import_extra
+from mclog.log.workers import Split
+from mclog.progress import announce
+from mclog.tables.parts import FramePart
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+CONNECT_SECONDS = 3
+WORKER_SECONDS = 30
+# A bucket's number, the number of the task that dealt the rows, and the rows.
+Dealt = tuple[int, int, pl.DataFrame]
+
+
+@contextmanager
+def connect(scheduler: object) -> Iterator["Cluster"]:
+    """`scheduler` is an address, or a client, which stays open."""
+    distributed = import_extra("distributed", "cluster")
+    with ExitStack() as stack:
+        if isinstance(scheduler, distributed.Client):
+            client = scheduler
+        elif isinstance(scheduler, str) and scheduler.strip():
+            try:
+                client = distributed.Client(scheduler, timeout=CONNECT_SECONDS, set_as_default=False)
+            except (OSError, ValueError) as error:
+                raise MclogError(
+                    f"no Dask scheduler answers at {scheduler} ({error}). Check the address, or leave "
+                    "--scheduler out to run on this machine."
+                ) from error
+            stack.enter_context(client)
+        else:
+            raise UsageError(f"--scheduler takes tcp://HOST:PORT or a Dask client, not {scheduler!r}.")
+        try:
+            client.wait_for_workers(1, timeout=WORKER_SECONDS)
+        except TimeoutError:
+            raise MclogError(
+                f"the Dask cluster has had no worker for {WORKER_SECONDS} s. Start some."
+            ) from None
+        try:
+            yield Cluster(client)
+        except (
+            distributed.KilledWorker,
+            distributed.CancelledError,
+            distributed.comm.CommClosedError,
+        ) as error:
+            raise MclogError(f"the Dask cluster failed ({error}). See its own logs.") from error
+
+
+class Cluster:
+    def __init__(self, client: Any) -> None:
+        self.client = client
+
+    def each(
+        self, function: Callable[[T], R], tasks: Sequence[T], use: Callable[[R], None], activity: str
+    ) -> None:
+        # The function may hold a large policy, so it is sent once. As a task, it outlives any worker.
+        shared = self.client.submit(partial(_itself, function), pure=False)
+        submitted = (self._submit(shared, task) for task in tasks)
+        running = deque(islice(submitted, 3 * max(sum(self.client.nthreads().values()), 1)))
+        for done in range(len(tasks)):
+            announce(activity, done, len(tasks))
+            use(running.popleft().result())
+            running.extend(islice(submitted, 1))
+
+    def _submit(self, function: Any, task: object) -> Any:
+        from distributed import Future
+
+        if isinstance(task, Future):
+            return self.client.submit(call, function, task, pure=False)
+        # Inside a partial, Dask does not search the task for keys of its own.
+        return self.client.submit(partial(_apply, task), function, pure=False)
+
+    @contextmanager
+    def regroup(self, split: Split[T], tasks: Sequence[T]) -> Iterator[Sequence[Any]]:
+        import dask.bag
+        from dask.delayed import delayed
+        from distributed import futures_of
+
+        shared = delayed(partial(_itself, split))()
+        dealt = dask.bag.from_delayed([delayed(partial(_deal, *item))(shared) for item in enumerate(tasks)])
+        shuffled = self.client.persist(dealt.groupby(itemgetter(0), shuffle="tasks"))
+        partitions = futures_of(shuffled)
+        held: list[list[int]] = []
+        self.each(_buckets, partitions, held.append, "Ordering")
+        homes = {
+            bucket: partition
+            for partition, buckets in zip(partitions, held, strict=True)
+            for bucket in buckets
+        }
+        yield [self.client.submit(_parts, homes[bucket], bucket, pure=False) for bucket in sorted(homes)]
+
+
+def _itself(value: T) -> T:
+    return value
+
+
+def _apply(task: T, function: Callable[[T], R]) -> R:
+    return function(task)
+
+
+def _deal(number: int, task: T, split: Split[T]) -> list[Dealt]:
+    return [(bucket, number, frame) for bucket, frame in split(task).items()]
+
+
+def _buckets(groups: list[tuple[int, list[Dealt]]]) -> list[int]:
+    return [bucket for bucket, _ in groups]
+
+
+def _parts(groups: list[tuple[int, list[Dealt]]], bucket: int) -> list[FramePart]:
+    return [FramePart(frame) for _, _, frame in sorted(dict(groups)[bucket], key=itemgetter(1))]

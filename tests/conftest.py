@@ -1,0 +1,14 @@
+import pytest
+
+
+@pytest.fixture
+def tiny_batches(monkeypatch):
+    """Send a small log the way of a large one: many batches, tasks and sort buckets."""
+    monkeypatch.setattr("mclog.log.stitching.FEWEST_ROWS", 7)
+    monkeypatch.setattr("mclog.log.passes.FEWEST_ROWS", 7)
+    monkeypatch.setattr("mclog.log.passes.TASK_ROWS", (20, 40))
+    monkeypatch.setattr("mclog.log.passes.BUCKET_ROWS", 50)
+    monkeypatch.setattr("mclog.log.passes.BATCH_ROWS", 11)
+    monkeypatch.setattr("mclog.log.passes._SAMPLES_A_BUCKET", 10)
+    monkeypatch.setattr("mclog.log.workers.SORT_IN_MEMORY", 2000)
+    monkeypatch.setattr("mclog.tables.parquet.FRAME_ROWS", 13)

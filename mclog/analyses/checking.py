@@ -22,8 +22,8 @@ from mclog.policies.choice import Choice
 from mclog.results.check import Check, Endings, EpisodeLengths, Finding, HeavyEpisode, TargetCheck
 from mclog.results.values import Note, finite
 
-# Notes of an estimate that a check says in its own way.
-_RESTATED = ("unlogged_actions", "tables_skipped")
+# Notes of an estimate that a check says in its own way, or that concern only intervals.
+_LEFT_OUT = ("unlogged_actions", "tables_skipped", "unknown_interval", "open_interval", "try_model")
 
 
 def _logs_probabilities(log: Log) -> bool:
@@ -101,7 +101,7 @@ def findings(
     """Merges the unfinished episodes into the pass's summary, so it must be the last to use that."""
     problems = [Finding(p.code, p.message, p.count, p.file, p.first) for p in intake.problems.listed()]
     problems += refusals
-    notes = [note for note in notes if note.code not in _RESTATED]
+    notes = [note for note in notes if note.code not in _LEFT_OUT]
     targets = [_target(scored, number, name) for number, name in enumerate(names)] if scored else []
     lengths = endings = probabilities = None
     if isinstance(tally := intake.summary, Tally):
@@ -123,8 +123,17 @@ def findings(
         problems += [Finding(n.code, n.message.replace(": see `mclog check`", "")) for n in impossible]
     notes = [note for note in notes if note not in impossible] + _untested(log)
     return Check(
-        *(not problems, intake.census.episodes, intake.census.steps, problems, notes),
-        *(lengths, endings, probabilities, targets, intake.layout.columns_used(), log.name),
+        trusted=not problems,
+        episodes=intake.census.episodes,
+        steps=intake.census.steps,
+        problems=problems,
+        notes=notes,
+        lengths=lengths,
+        endings=endings,
+        probabilities=probabilities,
+        targets=targets,
+        columns=intake.layout.columns_used(),
+        log=log.name,
     )
 
 
@@ -161,7 +170,6 @@ def _target(scored: Scored, number: int, name: str) -> TargetCheck:
             share = float(np.exp2(logarithm - weights.histogram.scale) / total)
             weight = finite(np.exp2(logarithm)) or None
             heaviest.append(HeavyEpisode(episode, weight, min(share, 1.0), total_return, length))
-    return TargetCheck(
-        *(name, float(effective_size(cells)[0]), finite(mean_weight(cells)[0])),
-        *(float(1 - bins.size.sum() / episodes), top, heaviest, coverage(scored, number), curve),
-    )
+    size, mean = float(effective_size(cells)[0]), finite(mean_weight(cells)[0])
+    zero = float(1 - bins.size.sum() / episodes)
+    return TargetCheck(name, size, mean, zero, top, heaviest, coverage(scored, number), curve)

@@ -1,17 +1,23 @@
 """Where a target wants actions that the log lacks."""
 
+from collections.abc import Callable
+
 import numpy as np
 import polars as pl
 
 from mclog.analyses.evaluation import Scored
-from mclog.compiled import Floats
+from mclog.analyses.tables import ranks
+from mclog.analyses.visits import Visits
+from mclog.compiled import Floats, Ints
 from mclog.log.codes import Codes, PairCodes
 from mclog.policies.targets import FunctionTarget, TableTarget, Target, UniformTarget
-from mclog.results.check import Coverage, Gap
+from mclog.results.check import Coverage, Gap, ThinPair
 
 MOST_GAPS, MOST_ACTIONS = 10, 5
 # Less of a state's probability than this may be rounding.
 _ROUNDING = 0.005
+# An action is thinly logged if the target takes it so many times as often.
+THIN_RATIO = 4
 
 
 def coverage(scored: Scored, number: int) -> Coverage | None:
@@ -20,13 +26,16 @@ def coverage(scored: Scored, number: int) -> Coverage | None:
     if not visits or not visits.spec.actions:
         return None
     target, dtype = scored.evaluation.targets[number], scored.evaluation.view.action_type
-    mass = visits.unlogged_mass(codes) if number == 0 else _unlogged_mass(target, codes, dtype)
-    if mass is None:
+    chances = visits.chances if number == 0 else _chances(target, codes, dtype)
+    if chances is None:
         return None
+    chances = chances[: codes.pairs.count]
+    mass = 1 - np.bincount(codes.state_of_pair, chances)
+    mass[mass <= _ROUNDING] = 0
     counts = visits.states.cells["visits"][: len(mass)]
     shares, lacking = mass * counts / counts.sum(), np.flatnonzero(mass)
     gaps = []
-    for state in lacking[np.argsort(-shares[lacking], kind="stable")[:MOST_GAPS]]:
+    for state in _worst(lacking, shares, codes.state_labels):
         labels = codes.state_labels(np.array([state]))
         logged = codes.pairs.labels(np.flatnonzero(codes.state_of_pair == state))["action"]
         wanted = _wanted(target, labels, codes, dtype).filter(~pl.col("action").is_in(logged.implode()))
@@ -40,24 +49,47 @@ def coverage(scored: Scored, number: int) -> Coverage | None:
                 float(mass[state]),
             )
         )
-    return Coverage(len(mass), len(lacking), float(shares.sum()), gaps)
+    return Coverage(len(mass), len(lacking), float(shares.sum()), gaps, _thin(chances, visits, codes))
 
 
-def _unlogged_mass(target: Target, codes: PairCodes, dtype: pl.DataType) -> Floats | None:
+def _worst(candidates: Ints, harm: Floats, labels: Callable[[Ints], pl.DataFrame]) -> Ints:
+    """Ties go by label, so that the order of the log's rows does not matter."""
+    if len(candidates) < 2:
+        return candidates
+    return candidates[
+        np.lexsort((ranks(labels(candidates)), -harm[candidates].astype(np.float32)))[:MOST_GAPS]
+    ]
+
+
+def _thin(chances: Floats, visits: Visits, codes: PairCodes) -> list[ThinPair]:
+    """The logged pairs that add most to the variance of the ratios."""
+    states, counts = codes.state_of_pair, visits.pairs.cells["visits"][: len(chances)]
+    totals = np.bincount(states, counts)[states]
+    ratios = chances * totals / counts
+    # Where the target keeps the logging policy, every logged action has a chance of 1.
+    own = np.bincount(states, chances)[states] < 1.01
+    pairs = np.flatnonzero(own & (ratios >= THIN_RATIO))
+    pairs = _worst(pairs, totals * chances * ratios, codes.pair_labels)
+    labels = codes.pair_labels(pairs).to_dicts()
+    return [
+        ThinPair(row, row.pop("action"), float(chances[pair]), float(counts[pair] / totals[pair]))
+        for row, pair in zip(labels, pairs, strict=True)
+    ]
+
+
+def _chances(target: Target, codes: PairCodes, dtype: pl.DataType) -> Floats | None:
     if isinstance(target, TableTarget):
         found, keep = target.table.lookup(codes.pair_labels())
-        chances = np.where(keep | np.isnan(found), 1.0, found)
-    elif isinstance(target, UniformTarget):
-        chances = np.full(codes.pairs.count, 1 / len(target.actions))
-    elif isinstance(target, FunctionTarget):
+        return np.where(keep | np.isnan(found), 1.0, found)
+    if isinstance(target, UniformTarget):
+        return np.full(codes.pairs.count, 1 / len(target.actions))
+    if isinstance(target, FunctionTarget):
         actions, table = target.distribution(codes.state_labels(), dtype)
         logged, chances = codes.pairs.labels()["action"], np.zeros(codes.pairs.count)
         for place in actions.is_not_null().arg_true():
             chances += table[codes.state_of_pair, place] * (logged == actions[place]).to_numpy()
-    else:
-        return None
-    mass = 1 - np.bincount(codes.state_of_pair, chances)
-    return np.where(mass > _ROUNDING, mass, 0.0)
+        return chances
+    return None
 
 
 def _wanted(target: Target, state: pl.DataFrame, codes: PairCodes, dtype: pl.DataType) -> pl.DataFrame:
@@ -65,7 +97,7 @@ def _wanted(target: Target, state: pl.DataFrame, codes: PairCodes, dtype: pl.Dat
     if isinstance(target, TableTarget):
         rows = target.table.frame
         if state.width:
-            rows = rows.join(state.cast(dict(rows.select(state.columns).schema)), state.columns, "semi")
+            rows = rows.join(state.cast(rows[:0, state.columns].schema), state.columns, "semi")
         wanted = rows.select("action", "prob")
     elif isinstance(target, FunctionTarget):
         actions, table = target.distribution(state, dtype)

@@ -60,7 +60,7 @@ class ProbabilityTest:
 
     def _where(self, state: int) -> str:
         labels = self.codes.state_labels(np.array([state]))
-        return f"in state {shown(labels.row(0, named=True))}" if labels.width else "in the log"
+        return f"where {shown(labels.row(0, named=True), 100)}" if labels.width else "in the log"
 
     def _certain(self) -> Finding | None:
         if not self.all_certain or not len(self.table):

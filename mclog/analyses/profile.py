@@ -91,7 +91,7 @@ class Weights:
 
 
 class Profile:
-    """With `curves`, also the returns, and cells for each stretch: the targets', then the logging policy's."""
+    """With `curves`, also returns, and cells by stretch: each target's, then the logging policy's."""
 
     def __init__(self, targets: int, curves: bool) -> None:
         self.weights, self.returns = [Weights() for _ in range(targets)], Histogram()

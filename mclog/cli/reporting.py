@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from mclog.cli.mirror import json_option, mirror
-from mclog.cli.options import LogCommand, in_sample_option, scoring_options, target_option
+from mclog.cli.options import LogCommand, in_sample_option, scheduler_option, scoring_options, target_option
 
 
 @click.command(cls=LogCommand)
@@ -20,12 +20,16 @@ from mclog.cli.options import LogCommand, in_sample_option, scoring_options, tar
 )
 @scoring_options
 @in_sample_option
+@click.option(
+    "--tables/--no-tables", default=None, help="Chart the states even if they hardly repeat, or never."
+)
+@scheduler_option
 @json_option
 def report(log: tuple[str, ...], **options: Any) -> None:
     """Write one page, with charts, to decide from.
 
     \b
     Example:
-      mclog report data/blackjack.parquet -o report.html
+      mclog report data/blackjack.parquet --target data/stick_at_20.csv -o report.html
     """
     mirror(list(log), **options)

@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from mclog.compiled import Floats, kernel
+from mclog.compiled import Floats, Ints, kernel
 from mclog.estimators.sweeps import FAR, Scaled
 
 BINS = 2048
@@ -24,6 +24,27 @@ class Bins(NamedTuple):
         """Exact where no bin holds two values, and else within a bin's width."""
         place = int(np.cumsum(self.size).searchsorted(share * self.size.sum()))
         return float(self.high[place])
+
+    def ranges(self, most: int) -> tuple[Ints, Floats, Floats]:
+        """Each bin's place among about `most` ranges, and their ends. A few single values stay as they are.
+
+        Otherwise the ranges are of one width, but the outermost also take in any far outliers.
+        """
+        if len(self.low) <= most and (self.low == self.high).all():
+            return np.arange(len(self.low)), self.low, self.high
+        first, last = self.quantile(0.001), self.quantile(0.999)
+        if first == last or self.high[-1] - self.low[0] < 2 * (last - first):
+            first, last = self.low[0], self.high[-1]
+        width = max(last / most - first / most, (self.high - self.low).max())
+        width = 2.0 ** math.ceil(math.log2(width))
+        if (self.low % 1 == 0).all():
+            width = max(width, 1.0)
+        start = np.floor(first / width)
+        places = (np.floor(np.clip(self.low, first, last) / width) - start).astype(np.int64)
+        low = (start + np.arange(places[-1] + 1)) * width
+        high = low + width
+        low[0], high[-1] = min(low[0], self.low[0]), max(high[-1], self.high[-1])
+        return places, low, high
 
 
 @kernel

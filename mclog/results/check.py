@@ -86,28 +86,55 @@ class Gap:
 
 
 @dataclass(frozen=True)
+class ThinPair:
+    """In `state`, the target gives `prob` to an action that has only the share `logged` of the log."""
+
+    state: dict[str, Any]
+    action: Any
+    prob: float
+    logged: float
+
+
+def _by_state(states: list[dict[str, Any]], grid: Grid) -> Grid:
+    """The grid behind a column of states, unless the log has none."""
+    if not states[0]:
+        return grid
+    rows = [[listed(state.values(), 8), *row] for state, row in zip(states, grid.rows, strict=True)]
+    return Grid([listed(states[0], 8), *grid.header], rows, "<" + grid.align)
+
+
+@dataclass(frozen=True)
 class Coverage:
-    """`unlogged_share` is of the target's choices in the logged states. `gaps` are the largest."""
+    """`unlogged_share` is of the target's choices in the logged states. The lists hold the worst cases."""
 
     states: int
     lacking_states: int
     unlogged_share: float
     gaps: list[Gap]
+    thin: list[ThinPair]
 
     def blocks(self, name: str, most: int) -> list[Block]:
         if not self.gaps:
-            return [f"Every action that {name} takes in a logged state was logged there."]
+            return self._thin_blocks(name, most)
         rows = []
         for gap in self.gaps[:most]:
             more = gap.action_count - len(gap.actions)
             actions = listed(gap.actions) + (f" and {more:,} more" if more else "")
-            state = shown(gap.state, 100) or "any"
-            rows.append([state, actions or "one logged nowhere", percent(gap.prob), f"{gap.episodes:,}"])
+            rows.append([actions or "one logged nowhere", percent(gap.prob), f"{gap.episodes:,}"])
         sentence = (
             f"In {self.lacking_states:,} of {counted(self.states, 'state')}, {name} takes actions that were "
             f"never logged there: {percent(self.unlogged_share)} of its choices. Log these first:"
         )
-        return [sentence, Grid(["state", "action", "its chance", "episodes"], rows, "<<>>")]
+        grid = Grid(["never logged", "its chance", "episodes"], rows, "<>>")
+        return [sentence, _by_state([gap.state for gap in self.gaps[:most]], grid)]
+
+    def _thin_blocks(self, name: str, most: int) -> list[Block]:
+        sentence = f"Every action that {name} takes in a logged state was logged there."
+        if not (thin := self.thin[:most]):
+            return [sentence]
+        rows = [[shown(pair.action), percent(pair.prob), percent(pair.logged)] for pair in thin]
+        grid = Grid(["action", "its chance", "share of the log"], rows, "<>>")
+        return [f"{sentence} More of these would help most:", _by_state([p.state for p in thin], grid)]
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,13 @@
 
 import html
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any
 
+from mclog.errors import import_extra
 from mclog.results.plain import plain
 from mclog.wording import printable
 
@@ -62,6 +65,10 @@ class Result:
         """What `--json` prints."""
         return plain(self)
 
+    def plot(self, output: str | os.PathLike[str] | None = None, *, chart: str | None = None) -> Any:
+        """The result's charts, or the one named, as an Altair chart. `output` is a .png or .svg to write."""
+        return charts_module("plotting").plot(self, output, chart)
+
     def text(self, width: int = 100) -> str:
         import textwrap
 
@@ -83,6 +90,13 @@ class Result:
 
     def _repr_html_(self) -> str:
         return "".join(map(block_html, self.blocks()))
+
+
+def charts_module(name: str) -> Any:
+    """A module of the charts layer, which lies above this one and needs an extra."""
+    for package in ("altair", "vl_convert"):
+        import_extra(package, "report")
+    return import_module(f"mclog.charts.{name}")
 
 
 def block_html(block: Block) -> str:

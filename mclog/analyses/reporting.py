@@ -1,0 +1,94 @@
+"""Everything that a report shows, from one pass."""
+
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
+
+import numpy as np
+import polars as pl
+
+from mclog import __version__
+from mclog.analyses.checking import check_collectors, check_needs, findings
+from mclog.analyses.comparison import comparison
+from mclog.analyses.estimation import Wishes, estimation
+from mclog.analyses.evaluation import Scored, Settings
+from mclog.analyses.profile import Profile
+from mclog.analyses.tables import nullable
+from mclog.analyses.values import Values
+from mclog.estimators.cells import Cells, merge_cells, ordinary, weighted
+from mclog.estimators.intervals import value_interval
+from mclog.log.log import Log
+from mclog.policies.choice import Choice
+from mclog.results.comparison import Comparison
+from mclog.results.report import Provenance, Report
+from mclog.results.values import TargetValue, Value
+
+T = TypeVar("T", bound=TargetValue)
+
+MOST_RANGES = 40
+
+
+def reporting(
+    log: Log, choices: list[Choice], settings: Settings, tables: bool | None, command: str
+) -> Report:
+    collectors = dict(check_collectors(log, len(choices), curves=True))
+    if len(choices) > 1:
+        collectors["values"] = partial(Values, len(choices), all_pairs=True)
+    needs = replace(check_needs(log), states=log.has_states and tables is not False)
+    estimate, scored = estimation(log, choices, settings, Wishes(tables, needs=needs), collectors)
+    compared = comparison(scored) if len(choices) > 1 else None
+    settling, returns = _settling(scored), _returns(scored.tally["profile"])
+    names = [choice.name for choice in choices]
+    check = findings(log, scored.intake, scored, names, (compared or estimate).notes, [])
+    if not check.trusted:
+        estimate = replace(estimate, target=estimate.target and _withheld(estimate.target))
+        compared = compared and _without_winner(compared)
+        known = pl.when(pl.col("target").is_null())
+        settling = settling.with_columns(known.then(pl.col(end)).alias(end) for end in ("ci_low", "ci_high"))
+    provenance = Provenance(command, __version__, list(scored.intake.layout.files))
+    return Report(estimate, compared, check, provenance, None, settling, returns)
+
+
+def _withheld(target: T) -> T:
+    """Intervals and verdicts rest on the probabilities."""
+    difference = Value(target.difference.value, None, None)
+    return replace(target, ci_low=None, ci_high=None, verdict="inconclusive", difference=difference)
+
+
+def _without_winner(compared: Comparison) -> Comparison:
+    targets = [
+        replace(_withheld(target), shortfall=target.shortfall and Value(target.shortfall.value, None, None))
+        for target in compared.targets
+    ]
+    return replace(compared, targets=targets, winner=None)
+
+
+def _cumulative(stretches: Cells) -> Cells:
+    totals = stretches[stretches["visits"] > 0]
+    for place in range(1, len(totals)):
+        merge_cells(totals, np.array([place]), totals[place - 1 : place].copy())
+    # The first few episodes show only noise.
+    return totals[totals["visits"] >= totals["visits"][-1] ** 0.5 / 5]
+
+
+def _settling(scored: Scored) -> pl.DataFrame:
+    stretches, scores, frames = scored.tally["profile"].stretches, scored.scores, []
+    for target, cells in zip([*range(len(stretches) - 1), None], map(_cumulative, stretches), strict=True):
+        low, high = value_interval(cells, scores.limits, scores.level, off_policy=target is not None)
+        columns = {"weighted": weighted(cells), "ordinary": ordinary(cells), "ci_low": low, "ci_high": high}
+        frame = pl.DataFrame({"episodes": cells["visits"].astype(np.int64)})
+        frame = frame.with_columns(nullable(name, values) for name, values in columns.items())
+        frames.append(frame.select(pl.lit(target, pl.Int64).alias("target"), pl.all()))
+    return pl.concat(frames)
+
+
+def _returns(profile: Profile) -> pl.DataFrame:
+    of_targets = [weights.returns.bins() for weights in profile.weights]
+    bins = of_targets[0] if of_targets else profile.returns.bins()
+    places, low, high = bins.ranges(MOST_RANGES)
+    frames = []
+    for target, mass in [(None, bins.size), *enumerate(b.mass for b in of_targets)]:
+        shares = np.bincount(places, mass, len(low)) / (mass.sum() or np.nan)
+        frame = pl.DataFrame({"low": low, "high": high}).with_columns(nullable("share", shares))
+        frames.append(frame.select(pl.lit(target, pl.Int64).alias("target"), pl.all()))
+    return pl.concat(frames)

@@ -1,0 +1,1 @@
+"""Charts of results, and the page that holds them. These modules need the `report` extra."""

@@ -1,0 +1,84 @@
+"""The look that all charts share."""
+
+import json
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import altair as alt
+
+from mclog.wording import printable, shown
+
+Chart = Any
+
+# Of a panel with its axes: two fit side by side on a page, and one stays legible on a phone.
+WIDTH = 420
+INK, MUTED, GRID = "#1c2430", "#5d6878", "#e6e9ee"
+LOGGED, TARGET, SECOND = "#8a94a3", "#1f62b5", "#d9822b"
+VERDICTS = {"better": "#1b7f4d", "worse": "#b8392f", "inconclusive": MUTED}
+_FONT = "Liberation Sans, Arial, Helvetica, sans-serif"
+_TEXT = {"labelFontSize": 12, "titleFontSize": 12, "labelColor": MUTED, "titleColor": MUTED}
+CONFIG = {
+    "font": _FONT,
+    "aria": False,
+    "padding": 6,
+    "view": {"stroke": None},
+    "axis": {
+        **_TEXT,
+        **{"titleFontWeight": "normal", "gridColor": GRID, "domainColor": GRID, "tickColor": GRID},
+        "labelSeparation": 6,
+    },
+    "legend": {**_TEXT, "orient": "bottom", "titleFontWeight": "normal", "offset": 10, "labelLimit": 180},
+    "title": {
+        **{"anchor": "start", "fontSize": 14, "color": INK, "offset": 10, "limit": WIDTH - 12},
+        **{"subtitleFontSize": 12, "subtitleColor": MUTED},
+    },
+    "text": {"fontSize": 12, "color": INK},
+    "concat": {"spacing": 36},
+}
+# Altair writes a chart into a <script> unescaped. With this unseen space, no label can close that.
+OPENING = "<\u200b"
+
+
+def label(value: object, width: int = 48) -> str:
+    return shown(value, width).replace("<", OPENING)
+
+
+def policy_label(name: str, width: int = 40) -> str:
+    """A long path keeps its end, which is what tells policies apart."""
+    name = printable(name)
+    return label(name if len(name) <= width else "…" + name[1 - width :], width)
+
+
+def base(rows: Iterable[Mapping[str, Any]]) -> Chart:
+    return alt.Chart({"values": [dict(row) for row in rows]})
+
+
+def panel(layers: Iterable[Chart], title: str, subtitle: str, height: float) -> Chart:
+    """`height` is that of the plot alone."""
+    heading = alt.Title(title, subtitle=subtitle) if subtitle else alt.Title(title)
+    return alt.layer(*layers).properties(title=heading, width=WIDTH - 60, height=height)
+
+
+def padded(numbers: Iterable[float | None], share: float = 0.08) -> tuple[float, float]:
+    """A range around these numbers that is never empty."""
+    known = [number for number in numbers if number is not None and math.isfinite(number)] or [0.0]
+    low, high = min(known), max(known)
+    margin = share * high - share * low if low < high else abs(low) / 10 or 1.0
+    return low - margin, high + margin
+
+
+def number_axis(title: str | None, domain: tuple[float, float], **more: Any) -> alt.Axis:
+    size = max(map(abs, domain))
+    options: dict[str, Any] = {"tickCount": 5} | ({} if 1e-4 < size < 1e7 else {"format": ".4~g"})
+    return alt.Axis(title=title, **options | more)
+
+
+def named_axis(title: str, names: Sequence[str], **more: Any) -> alt.Axis:
+    """An axis over 0, 1, … that shows these names, which need not differ."""
+    lookup = f"{json.dumps(list(names), ensure_ascii=False)}[datum.value]"
+    return alt.Axis(title=title, labelExpr=lookup, ticks=False, domain=False, labelPadding=5, **more)
+
+
+def exact(domain: tuple[float, float]) -> alt.Scale:
+    return alt.Scale(domain=list(domain), nice=False, zero=False)

@@ -1,0 +1,183 @@
+"""A report's numbers, its page, and the charts of each kind of result."""
+
+import json
+import shlex
+import sys
+from xml.etree import ElementTree
+
+import numpy as np
+import polars as pl
+import pytest
+from check import logs
+from click.testing import CliRunner
+
+import mclog
+from mclog.charts.plotting import charts_of
+from mclog.cli.main import main
+from mclog.log.log import View
+
+BLACKJACK, STICK = "data/blackjack.parquet", "data/stick_at_20.csv"
+
+
+@pytest.fixture(scope="module")
+def blackjack():
+    return mclog.report(BLACKJACK, target=STICK)
+
+
+def titles(result):
+    return [chart.title["text"] for panels in charts_of(result).values() for chart in panels]
+
+
+def test_a_report_says_what_estimate_compare_and_check_say(blackjack):
+    estimate = mclog.estimate(BLACKJACK, target=STICK)
+    assert blackjack.estimate.to_dict() == estimate.to_dict()
+    assert blackjack.estimate.states.equals(estimate.states)
+    assert blackjack.check.to_dict() == mclog.check(BLACKJACK, target=STICK).to_dict()
+    targets = [STICK, "uniform"]
+    compared = mclog.report(BLACKJACK, target=targets).comparison
+    assert compared.ranking.equals(mclog.compare(BLACKJACK, target=targets).ranking)
+
+
+def test_it_reads_the_log_once(monkeypatch):
+    passes, examine = [], View.examine
+    monkeypatch.setattr(View, "examine", lambda *given, **more: passes.append(1) or examine(*given, **more))
+    mclog.report(BLACKJACK, target=[STICK, STICK])
+    mclog.check(BLACKJACK, target=STICK)
+    assert len(passes) == 2
+
+
+def test_each_point_of_the_settling_is_the_estimate_from_that_much_of_the_log(blackjack):
+    log, points = pl.read_parquet(BLACKJACK), blackjack.settling.filter(target=0)
+    assert points["episodes"][-1] == 2000
+    for point in points.reverse().gather_every(20).to_dicts():
+        target = mclog.estimate(log.filter(pl.col("episode") < point["episodes"]), target=STICK).target
+        assert point["weighted"] == pytest.approx(target.value)
+        assert point["ordinary"] == pytest.approx(target.estimates["ordinary"])
+    final = blackjack.estimate.target
+    assert points["ci_low", "ci_high"].row(-1) == pytest.approx((final.ci_low, final.ci_high))
+
+
+def test_the_distributions_of_returns_have_the_policies_values_as_means(blackjack):
+    means = blackjack.returns.group_by("target", maintain_order=True).agg(pl.col("low").dot("share"))
+    assert blackjack.returns["low"].unique().sort().to_list() == [-1, 0, 1]
+    assert means["low"].to_list() == pytest.approx(
+        [blackjack.estimate.behavior.value, blackjack.estimate.target.value]
+    )
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_wrong_probabilities_leave_no_verdict(count):
+    actions = np.random.default_rng(0).integers(2, size=2000)
+    log = pl.DataFrame({"action": actions, "reward": actions, "behavior_prob": 1.0, "good": actions})
+    log = log.with_columns(behavior_prob=pl.Series(np.where(actions, 0.6, 0.9)), also="good")
+    assert mclog.estimate(log, target="good", bandit=True).target.verdict == "better"
+    result = mclog.report(log, target=["good", "also"][:count], bandit=True)
+    answer = result.to_dict()
+    assert result.verdict.startswith("There is no verdict") and "better" not in repr(result)
+    for target in answer.get("targets") or [answer["target"]]:
+        assert (target["verdict"], target["ci_low"], target["difference"]["ci_low"]) == (
+            "inconclusive",
+            None,
+            None,
+        )
+
+
+def test_the_page_holds_the_command_that_makes_it_again(tmp_path):
+    page = tmp_path / "my page.html"
+    options = {"gamma": 0.9, "return_range": (-1, 1), "bins": {"player_sum": [15, 18]}, "tables": False}
+    made = mclog.report(BLACKJACK, target="uniform", output=page, **options)
+    first = page.read_text()
+    again = CliRunner().invoke(main, [*shlex.split(made.provenance.command)[1:], "--json"])
+    assert again.exit_code == 0, again.output
+    assert json.loads(again.stdout)["target"] == made.to_dict()["target"]
+    assert f"mclog {mclog.__version__}" in first and BLACKJACK in first
+
+
+def test_a_refusal_leaves_an_earlier_page_as_it_was(tmp_path):
+    (page := tmp_path / "page.html").write_text("earlier")
+    with pytest.raises(mclog.MclogError, match="reward must not be null"):
+        mclog.report(pl.DataFrame({"episode": [1, 2], "reward": [1.0, None]}), output=page)
+    with pytest.raises(mclog.UsageError, match=r"\.html"):
+        mclog.report(BLACKJACK, output=tmp_path / "page.pdf")
+    assert page.read_text() == "earlier"
+
+
+def test_a_missing_extra_is_named(monkeypatch, tmp_path, blackjack):
+    monkeypatch.setitem(sys.modules, "vl_convert", None)
+    for draw in (blackjack.plot, lambda: mclog.report(BLACKJACK, output=tmp_path / "page.html")):
+        with pytest.raises(mclog.MclogError, match=r"\[report\]"):
+            draw()
+
+
+def test_the_largest_page_is_under_3_mb(tmp_path):
+    """The most maps of the most cells, long names, and many targets."""
+    rng, rows = np.random.default_rng(0), 30 * 30 * 4 * 2
+    grid = np.tile(np.indices((30, 30, 4)).reshape(3, -1), 2)
+    log = pl.DataFrame(
+        {"a": grid[0], "b": grid[1], "c": grid[2], "action": rng.integers(2, size=rows), "behavior_prob": 0.5}
+    )
+    targets = {f"{number}" + "<" * 2000: rng.random(rows) for number in range(13)}
+    log = log.with_columns(
+        episode=pl.format("{}" + "<" * 500, pl.int_range(rows)), reward=rng.normal(size=rows), **targets
+    )
+    result = mclog.report(log, state="a,b,c", target=list(targets), output=(page := tmp_path / "page.html"))
+    assert titles(result).count("Greedy action") == 4
+    assert page.stat().st_size < 2_000_000
+
+
+ONE = {"episode": [1], "state": [0], "action": [0], "reward": [1.0], "behavior_prob": [0.5]}
+AWKWARD = {
+    "one row": (ONE, {"target": "uniform"}),
+    "rewards alone": ({"episode": [1, 2], "reward": [0.5, 1e12]}, {}),
+    "no matching episode": (ONE | {"target_prob": [0.0]}, {}),
+    "weights beyond a float": (
+        {"episode": np.repeat([1, 2], 1100), "reward": 1.0, "behavior_prob": 0.5, "target_prob": 1.0},
+        {},
+    ),
+    "continuous states": (logs.continuous(np.random.default_rng(0)), {"target": "uniform"}),
+    "binned states": (logs.continuous(np.random.default_rng(0)), {"bins": {"state[0]": 4, "state[1]": 5}}),
+    "vectors": ({"state": [[0, 1], [1, 1]], "action": [[0], [1]], "reward": [1, 2]}, {"bandit": True}),
+}
+
+
+@pytest.mark.parametrize("case", AWKWARD)
+def test_an_awkward_log_gives_a_clean_page(case, tmp_path, capfd):
+    columns, options = AWKWARD[case]
+    result = mclog.report(pl.DataFrame(columns), output=(page := tmp_path / "page.html"), **options)
+    text = page.read_text()
+    assert f"<h1>{result.verdict}</h1>" in text
+    assert not [word for word in ("NaN", "undefined", "Infinity", "None", ">nan") if word in text]
+    assert capfd.readouterr().err == ""
+    json.dumps(result.to_dict(), allow_nan=False)
+
+
+def test_blackjack_is_laid_out_as_in_the_textbook(blackjack):
+    maps = charts_of(blackjack)["states"]
+    assert [chart.title["subtitle"] for chart in maps] == ["usable_ace=false"] * 2 + ["usable_ace=true"] * 2
+    layer = maps[0].to_dict()["layer"][0]["encoding"]
+    assert (layer["x"]["axis"]["title"], layer["y"]["axis"]["title"]) == ("dealer_card", "player_sum")
+    cells = {(cell["y"] + 12, cell["x"] + 1): cell["value"] for cell in maps[0].data["values"]}
+    states = blackjack.estimate.states.filter(~pl.col("usable_ace")).drop_nulls("value")
+    assert cells == {(y, x): value for y, x, value in states["player_sum", "dealer_card", "value"].rows()}
+
+
+def test_each_kind_of_result_has_its_charts(blackjack):
+    values = ["Value of each policy", "Difference from the logging policy"]
+    assert titles(mclog.compare(BLACKJACK, target=[STICK, "uniform"])) == values
+    assert titles(mclog.improve(BLACKJACK))[:2] == values
+    assert titles(mclog.solve("blackjack")) == ["v(s) under the best policy", "Greedy action"] * 2
+    assert titles(mclog.solve("loop")) == ["v(s) under the best policy"]
+    assert titles(blackjack.check) == ["Weight that the heaviest episodes hold", "Length of episodes"]
+    assert list(charts_of(blackjack)) == ["values", "settling", "returns", "weights", "lengths", "states"]
+    with pytest.raises(mclog.MclogError, match="nothing to draw"):
+        mclog.simulate("loop", episodes=2).plot()
+
+
+def test_plot_gives_a_valid_chart_and_writes_pictures(blackjack, tmp_path):
+    assert blackjack.plot(tmp_path / "all.svg").to_dict(validate=True)["concat"]
+    assert mclog.solve("loop").plot().to_dict(validate=True)["concat"]
+    assert "How the estimates settle" in ElementTree.parse(tmp_path / "all.svg").getroot().itertext()
+    blackjack.estimate.plot(tmp_path / "values.png", chart="values")
+    assert (tmp_path / "values.png").read_bytes().startswith(b"\x89PNG")
+    with pytest.raises(mclog.UsageError, match="values, states"):
+        blackjack.estimate.plot(chart="settling")

@@ -13,6 +13,8 @@ from mclog.log.intake import Census
 from mclog.log.layout import EXTRA, KEPT, Chance, Needs
 from mclog.log.log import Log, View
 from mclog.log.roles import FLAGS, NAMES, find_roles
+from mclog.policies.matching import as_text
+from mclog.tables.dtypes import field_types, inner_type
 from mclog.tables.output import StrPath
 from mclog.tables.selection import folded
 from mclog.tables.stream import parquet_stream
@@ -112,10 +114,10 @@ def _spare_columns(log: Log) -> list[str]:
     """The columns whose values no role takes over as they are."""
     lossy = {"time", *(["state"] if log.bins else [])}
     taken = {name for role, names in log.roles.columns.items() if role not in lossy for name in names}
-    # The parts of an id or a state stay at hand under their own names, as for --by.
-    for role in ("episode", "state"):
-        if len(names := log.roles.columns.get(role, [])) > 1:
-            taken -= set(names)
+    # Columns that go into a struct also stay at hand under their own names, as for --by.
+    ids, states = (log.roles.columns.get(role, []) for role in ("episode", "state"))
+    taken -= set(ids if len(ids) > 1 else ())
+    taken -= {name for name in states if len(states) > 1 or folded(name) not in NAMES["state"]}
     return [name for name in log.source.columns if name not in taken]
 
 
@@ -142,7 +144,17 @@ def _harmless_names(kept: Sequence[str], written: list[str]) -> Mapping[str, str
 
 
 def _storable(column: pl.Series) -> pl.Series:
-    """Parquet codes text by itself, and has no integers of 128 bits."""
-    if isinstance(column.dtype, pl.Categorical | pl.Enum | pl.Int128 | pl.UInt128):
-        return column.cast(pl.String)
-    return column
+    """As text where Parquet has no such type. Text needs no dictionary, as Parquet makes its own."""
+    if _fits_parquet(column.dtype):
+        return column
+    if column.dtype.is_nested():
+        return as_text(column)
+    return column.cast(pl.String)
+
+
+def _fits_parquet(dtype: pl.DataType) -> bool:
+    if isinstance(dtype, pl.Struct):
+        return bool(dtype.fields) and all(map(_fits_parquet, field_types(dtype).values()))
+    if isinstance(dtype, pl.List | pl.Array):
+        return _fits_parquet(inner_type(dtype))
+    return not isinstance(dtype, pl.Categorical | pl.Enum | pl.Int128 | pl.UInt128)

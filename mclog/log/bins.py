@@ -75,9 +75,13 @@ def even_edges(low: float, high: float, count: int) -> list[float]:
     return sorted({round(float(edge), digits) + 0.0 for edge in np.linspace(low, high, count + 1)[1:-1]})
 
 
-def _cut(values: pl.Series, edges: list[float], name: str) -> pl.Series:
+def labels_of(edges: list[float]) -> list[str]:
     spelled = ["-inf", *(repr(edge).removesuffix(".0") for edge in edges), "inf"]
-    labels = [f"[{low}, {high})" for low, high in pairwise(spelled)]
+    return [f"[{low}, {high})" for low, high in pairwise(spelled)]
+
+
+def _cut(values: pl.Series, edges: list[float], name: str) -> pl.Series:
+    labels = labels_of(edges)
     # A Float32 that reads 0.1 belongs in the bin that starts at 0.1.
     numbers = (values if values.dtype == pl.Float32 else values.cast(pl.Float64)).to_numpy()
     places = pl.Series(np.searchsorted(np.array(edges, numbers.dtype), numbers, "right"))

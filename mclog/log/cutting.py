@@ -7,9 +7,11 @@ from typing import NamedTuple
 import polars as pl
 
 from mclog.errors import MclogError
-from mclog.log.bins import Edges, Request, element, even_edges, is_vector, split_name
-from mclog.log.layout import Layout
-from mclog.log.roles import matching
+from mclog.log.bins import Edges, Request, element, even_edges, is_vector, labels_of, split_name
+from mclog.log.layout import Layout, state_name
+from mclog.log.roles import NAMES, matching
+from mclog.tables.dtypes import is_text
+from mclog.tables.selection import folded
 from mclog.wording import listed
 
 Frames = Iterator[pl.DataFrame]
@@ -42,10 +44,15 @@ def find_edges(request: Request, layout: Layout, first_rows: pl.DataFrame, surve
 def _cuts(log: str, states: pl.DataFrame, given: str, wanted: int | list[float]) -> list[tuple[str, _Cut]]:
     """A vector that is named whole has each of its elements cut."""
     base, place = (given, None) if matching(given, states.columns) else split_name(given)
-    found = matching(base, states.columns) or (states.columns if place is not None else [])
+    found = matching(base, states.columns) or matching(state_name(base), states.columns)
+    # A lone state answers to any of the usual names, as formats and `convert` rename it.
+    if not found and (place is not None or folded(base) in NAMES["state"]):
+        found = states.columns
     if len(found) != 1:
         raise MclogError(f"{log}: --bins names {given}, but the state is {listed(states.columns)}.")
     column, dtype = found[0], states[found[0]].dtype
+    if is_text(dtype) and not isinstance(wanted, int) and set(states[column]) <= set(labels_of(wanted)):
+        return []  # `convert` has cut it at these edges already
     inner = dtype.inner if isinstance(dtype, pl.List | pl.Array) else dtype
     if not inner.is_numeric() or (place is not None and not is_vector(dtype)):
         raise MclogError(f"{log}: --bins cuts numbers, but {column} is {dtype}.")

@@ -41,14 +41,18 @@ def _following(batch: Batch, wrong: Bools) -> Ints:
     return np.flatnonzero(wrong) + 1
 
 
-def order_faults(batch: Batch) -> Iterator[Fault]:
-    """Faults in how rows follow one another. Until the rows are sorted, they may be mere disorder."""
+def order_faults(batch: Batch, closing: Ints) -> Iterator[Fault]:
+    """Faults in how rows follow one another. Until the rows are sorted, they may be mere disorder.
+
+    The `closing` rows hold no decision, so they may come after an end flag.
+    """
     layout, frame = batch.layout, batch.frame
     rows, repeats = frame[ROW].to_numpy(), []
     if layout.order == "step":
         name, steps = layout.roles["step"], frame["step"].to_numpy()
-        wrong = _following(batch, np.diff(steps) != 1)
-        gaps = steps[wrong] - steps[wrong - 1]
+        with np.errstate(all="ignore"):
+            wrong = _following(batch, np.diff(steps) != 1)
+            gaps = np.where(steps[wrong] == steps[wrong - 1], 0, steps[wrong] - steps[wrong - 1])
         if len(wrong):
             clocks = [c for clock in NAMES["time"][1:] for c in matching(clock, layout.roles.present)]
             way_out = (
@@ -69,6 +73,7 @@ def order_faults(batch: Batch) -> Iterator[Fault]:
         ends = np.logical_or.reduce([frame[flag].fill_null(False).to_numpy() for flag in layout.flags])
         rule = f"no row may come after an episode's end ({', '.join(layout.roles[f] for f in layout.flags)})"
         way_out = "If ids are reused, give each episode its own."
+        ends[closing - 1] = False
         repeats.append(Fault("row_after_end", rule, _following(batch, ends[:-1]), None, way_out))
     crossings = np.empty(0, np.int64)
     if len(layout.files) > 1 and layout.file_of(rows.min()) != layout.file_of(rows.max()):

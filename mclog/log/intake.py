@@ -107,10 +107,9 @@ class Intake(Generic[S]):
         if not self.is_sorted:
             self.seen.add(batch.keys)
         closing = closing_rows(batch)
-        # A closing row's flags may repeat those before it, so they are checked once it is gone.
-        faults = [
-            f for f in order_faults(batch) if len(f.rows) and not (len(closing) and f.code == "row_after_end")
-        ]
+        faults = [fault for fault in order_faults(batch, closing) if len(fault.rows)]
+        if faults and not self.is_sorted:
+            raise Disorder
         record(faults + closing_faults(batch, closing))
         if len(closing):
             self.census.closing_rows += len(closing)
@@ -120,11 +119,6 @@ class Intake(Generic[S]):
             ):
                 self.doubts.add(missing_value(batch, "action", zeros).problem(batch))
             batch = without_closing_rows(batch, closing)
-            late = [f for f in order_faults(batch) if len(f.rows) and f.code == "row_after_end"]
-            record(late)
-            faults += late
-        if faults and not self.is_sorted:
-            raise Disorder
         batch, faults = with_plain_numbers(batch)
         record([*faults, *value_faults(batch)])
         return batch, sound

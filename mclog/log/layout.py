@@ -1,6 +1,5 @@
 """From the columns that a log has to the columns that every batch has."""
 
-import re
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -13,6 +12,7 @@ from mclog.compiled import Bools, Ints
 from mclog.log.bins import Edges, binned
 from mclog.log.roles import FLAGS, NAMES, Roles
 from mclog.options import Reading
+from mclog.tables.selection import inert
 
 # Columns of a batch that no role names. ROW counts rows through all files, from 0.
 ROW, STATE, EXTRA, AGREES, KEPT = "row", "state:", "extra:", "agrees:", "kept:"
@@ -129,7 +129,12 @@ class Layout:
         """Rename, flatten and number rows. Nothing here depends on their order, where the log has ids."""
         rows = np.arange(first_row, first_row + raw.height)
         columns = [pl.Series(ROW, rows), self._ids(raw, rows, first_episode).alias("episode")]
-        columns += [raw[source].alias(name) for name, source in self.sources.items()]
+        plain = {name: raw[source] for name, source in self.sources.items()}
+        if "step" in plain:
+            plain["step"] = _as_steps(plain["step"])
+        if "terminated" in plain and self.sources["terminated"] == self.sources.get("truncated"):
+            plain["terminated"] = pl.repeat(False, raw.height, eager=True)
+        columns += [column.alias(name) for name, column in plain.items()]
         columns += [column.alias(STATE + column.name) for column in self.states(raw)]
         columns += [
             _equal(raw[self.roles[role]], raw[twin]).alias(f"{AGREES}{role}:{twin}")
@@ -144,12 +149,21 @@ class Layout:
         if "episode" in self.roles:
             ids = [raw[name] for name in self.roles.columns["episode"]]
             ids = [part.cast(pl.String) if part.dtype in (pl.Categorical, pl.Enum) else part for part in ids]
+            # polars cannot reverse an array of arrays.
+            ids = [part.arr.to_list() if isinstance(part.dtype, pl.Array) else part for part in ids]
         else:
             ends = self.ends(raw)
             ids = [pl.Series("episode", first_episode + np.cumsum(ends) - ends)]
         if self.reading.get("ids_per_file") and len(self.files) > 1:
             ids.insert(0, pl.Series("file number", self.file_of(rows) + 1))
         return ids[0] if len(ids) == 1 else pl.DataFrame(ids).to_struct()
+
+
+def _as_steps(steps: pl.Series) -> pl.Series:
+    """Warehouses export whole numbers as decimals, which numpy cannot hold."""
+    if isinstance(steps.dtype, pl.Decimal | pl.Int128 | pl.UInt128):
+        return steps.cast(pl.Float64 if getattr(steps.dtype, "scale", 0) else pl.Int64, strict=False)
+    return steps
 
 
 def _leaves(column: pl.Series, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], pl.Series]]:
@@ -174,8 +188,8 @@ def flat_states(columns: Sequence[pl.Series]) -> pl.DataFrame:
 
 
 def state_name(name: str, others: Container[str] = ()) -> str:
-    """What results call a state's column: not one of their own names, nor what polars takes for a pattern."""
-    if name not in RESERVED and not re.fullmatch(r"(?s)|\*|\^.*\$", name):
+    """What results call a state's column."""
+    if name not in RESERVED and inert(name) == name:
         return name
     name = f"state_{name}"
     while name in others:

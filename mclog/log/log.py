@@ -18,6 +18,7 @@ from mclog.log.cutting import find_edges
 from mclog.log.ids import Disorder
 from mclog.log.intake import Intake, S
 from mclog.log.layout import KEPT, Layout, Needs
+from mclog.log.length import refuse_long_episodes
 from mclog.log.passes import Pass, Piece, Task, tasks_of
 from mclog.log.roles import FLAGS, Roles, find_roles
 from mclog.log.workers import Threads, Workers
@@ -47,6 +48,9 @@ class Log:
         roles.require("reward", "cost", way_out=", or name a cost with --cost COL")
         if not reading.get("bandit"):
             roles.require("episode", *FLAGS, way_out=", or use --bandit if each row is an episode")
+        if "episode" not in roles and "truncated" in roles:
+            # Where time limits alone part the episodes, rows after the last one are known to be unfinished.
+            roles.columns.setdefault("terminated", roles.columns["truncated"])
 
     def use_bins(self, edges: Edges) -> None:
         """Cut states as they were cut when a policy was learned."""
@@ -112,6 +116,7 @@ class View:
         if "episode" not in roles and self.layout.flags:
             counts = self._survey(partial(_count_ends, self.layout))
             self.pieces = list(map(Piece, selection.parts, starts, accumulate(counts, initial=0)))
+        refuse_long_episodes(self.layout, self.pieces, self.workers)
         if needs.states and log.bins:
             edges = find_edges(log.bins, self.layout, next(self.pieces[0].part.frames()), self._survey)
             log.bins = dict(edges)
@@ -171,6 +176,8 @@ def _check_types(layout: Layout, schema: pl.Schema) -> None:
     roles = layout.roles
     if "step" in roles and not schema[roles["step"]].is_numeric():
         raise MclogError(f"{roles.log}: {roles['step']} does not count steps. Order rows by it with --time.")
+    if "time" in roles and schema[roles["time"]].is_nested():
+        raise MclogError(f"{roles.log}: {roles['time']} is not one time a row. Name another with --time.")
     for name, source in layout.sources.items():
         if schema[source] != pl.List or name.startswith(KEPT):
             continue

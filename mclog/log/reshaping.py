@@ -3,9 +3,10 @@
 import numpy as np
 import polars as pl
 
-from mclog.compiled import Bools, Ints
+from mclog.compiled import Bools, Floats, Ints
 from mclog.log.batch import Batch
 from mclog.log.faults import Fault, absent, missing_value
+from mclog.tables.dtypes import is_text
 
 
 def _has_gaps(column: pl.Series) -> bool:
@@ -69,13 +70,24 @@ def without_closing_rows(batch: Batch, closing: Ints) -> Batch:
     return Batch(frame, batch.offsets - closing.searchsorted(batch.offsets), layout)
 
 
+def _positions(actions: pl.Series) -> Floats:
+    """NaN for an action that is no number."""
+    if is_text(actions.dtype):
+        actions = actions.cast(pl.String)
+    elif not (actions.dtype.is_numeric() or actions.dtype == pl.Boolean):
+        return np.full(len(actions), np.nan)
+    return actions.cast(pl.Float64, strict=False).to_numpy()
+
+
 def with_plain_numbers(batch: Batch) -> tuple[Batch, list[Fault]]:
     """Negate a cost, and from the probabilities of all actions pick that of the one taken."""
     frame, changed, faults = batch.frame, [], []
     for name in batch.layout.chances:
         if frame[name].dtype == pl.List:
-            actions = frame["action"].cast(pl.Float64, strict=False).to_numpy()
-            fits = (actions >= 0) & (actions < frame[name].list.len().to_numpy()) & (actions % 1 == 0)
+            actions = _positions(frame["action"])
+            fits = (
+                (actions >= 0) & (actions < frame[name].list.len().to_numpy()) & (actions == actions.round())
+            )
             rule = f"the action must be a position, from 0, in the list {batch.layout.source_of(name)}"
             rows = np.flatnonzero(~fits & ~absent(frame["action"]) & frame[name].is_not_null().to_numpy())
             faults.append(

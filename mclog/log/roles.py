@@ -1,10 +1,12 @@
 """Which column plays which role."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from mclog.errors import MclogError, UsageError
 from mclog.options import Reading
+from mclog.tables.selection import folded
 from mclog.wording import listed
 
 # The first name of each role is its default, which wins over the others.
@@ -42,13 +44,18 @@ def option(role: str) -> str:
     return "--" + role.replace("_", "-")
 
 
-def _folded(name: str) -> str:
-    return name.strip().casefold()
+def _joined(name: str) -> str:
+    """`Episode ID`, `episodeId` and `episode_id` are one name, but `obs_` is not `obs`."""
+    return re.sub(r"(?<=[^\W_])[ _-](?=[^\W_])", "", folded(name))
 
 
 def matching(name: str, columns: Sequence[str]) -> list[str]:
-    """The columns of this name, whatever their letter case and outer spaces. An exact match stands alone."""
-    return [name] if name in columns else [column for column in columns if _folded(column) == _folded(name)]
+    """The columns of this name, whatever their letter case and spacing. A closer match stands alone."""
+    for spelled in (str, folded, _joined):
+        wanted = spelled(name)
+        if found := [column for column in columns if spelled(column) == wanted]:
+            return found
+    return []
 
 
 @dataclass

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import polars as pl
 
 from mclog.errors import MclogError
+from mclog.log.layout import state_name
 from mclog.policies.matching import fields
 from mclog.policies.probabilities import as_probabilities
 from mclog.tables.selection import folded
@@ -80,10 +81,7 @@ def _key(name: str) -> str:
 
 def entries(table: pl.DataFrame, states: list[str], action_name: str) -> Entries:
     """Find the roles in `table`, for a log with those state columns and that name for the action."""
-    for name in table.columns:
-        if name.startswith("^") and name.endswith("$"):  # polars would take it for a pattern
-            raise MclogError(f"a column cannot be called {shown(name)}. Rename it.")
-    columns = _Columns(table)
+    columns = _Columns(pl.DataFrame([_named_as_in_log(column, states, table.columns) for column in table]))
     keys = _state_columns(columns, states)
     keep = columns.take(("keep_behavior", "keep_behaviour"))
     keep = pl.repeat(False, table.height, eager=True) if keep is None else as_flags(keep).fill_null(False)
@@ -114,6 +112,13 @@ def entries(table: pl.DataFrame, states: list[str], action_name: str) -> Entries
     _refuse_misnamed(others)
     hint = f" To give a state several actions, add a column named prob.{hint}"
     return Entries(keys, action, pl.ones(table.height, eager=True), keep, row, hint, certain=True)
+
+
+def _named_as_in_log(column: pl.Series, states: list[str], present: list[str]) -> pl.Series:
+    """A log's state column `value` is `state_value` in its results, and a policy may use either name."""
+    name = state_name(column.name.strip())
+    is_own = column.name in ("action", "prob", "keep_behavior", *RECORDED)
+    return column.alias(name) if name in states and name not in present and not is_own else column
 
 
 def bare_actions(action: pl.Series) -> pl.Series:

@@ -54,15 +54,18 @@ class PolicyTable:
         return prob, keep.fill_null(False).to_numpy(writable=True)
 
     def spelled_like(self, labels: pl.DataFrame) -> "PolicyTable":
-        """Respell text as in the like-named columns of `labels`, where only case or outer spaces differ.
+        """Respell text as in the like-named columns of `labels`, where it is only typed another way.
 
-        A value stays as it is where the log has several such spellings, or the change would merge two rows.
+        That is letter case, outer spaces, a full stop or Unicode's form. A value stays as it is where the log
+        has several such spellings, or the change would merge two rows.
         """
         frame = self.frame
         for name in (*self.states, "action"):
             if name not in labels.columns or frame.schema[name] != pl.String:
                 continue
             logged = labels[name].drop_nulls().unique().cast(pl.String)
+            if name == "action":
+                self._refuse_lookalikes(logged.sort())
             logged = logged.filter(_bare(logged).is_unique())
             respelled = _bare(frame[name]).replace_strict(_bare(logged), logged, default=frame[name])
             key = pl.struct(*self.states, *(["action"] if name == "action" else []))
@@ -71,9 +74,23 @@ class PolicyTable:
             frame = frame.with_columns(frame[name].zip_with(merges, respelled))
         return replace(self, frame=frame)
 
+    def _refuse_lookalikes(self, logged: pl.Series) -> None:
+        """An action that the table never names has probability 0, which a slip of the pen must not earn."""
+        named, bare = self.frame["action"].drop_nulls().unique(), _bare(logged)
+        # As keys or moves, single letters in two cases are two actions.
+        alike = bare.is_duplicated() & bare.is_in(_bare(named).implode()) & (bare.str.len_chars() > 1)
+        doubtful = logged.filter((alike | (bare == "")) & ~logged.is_in(named.implode()))
+        if len(doubtful):
+            others = logged.filter((bare == _bare(doubtful)[0]) & (logged != doubtful[0]))
+            beside = f" beside '{shown(others[0])}'" if len(others) else ""
+            raise MclogError(
+                f"{self.name} never names the action '{shown(doubtful[0])}', which the log has{beside}. "
+                "Correct the log or, if it is an action of its own, give it a row, even with prob 0."
+            )
+
 
 def _bare(text: pl.Series) -> pl.Series:
-    return text.str.strip_chars().str.to_lowercase()
+    return text.str.normalize("NFKC").str.strip_chars().str.to_lowercase().str.replace(r"(\w)\.$", "${1}")
 
 
 @dataclass(frozen=True)

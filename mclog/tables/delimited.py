@@ -64,9 +64,9 @@ class DelimitedTable:
             end = self._dialect.whole_rows(block)
             rest = block[end:]
             if (rows := self._dialect.tidy(block[:end])).strip():
-                frame = self._parse(rows, list(positions), done).rename(positions)
+                frame = self._parse(rows, list(positions), done)
                 done += frame.height
-                yield pl.DataFrame([unguarded(column) for column in frame]) if b"'" in rows else frame
+                yield pl.DataFrame({positions[c.name]: unguarded(c) if b"'" in rows else c for c in frame})
             if rest and not self._dialect.may_continue(rest):
                 break
         if rest:

@@ -24,7 +24,7 @@ FORMATS = {
     "Arrow IPC": (".arrow", ".arrows", ".feather", ".ipc"),
     "an Excel workbook": (".xlsx", ".xlsm"),
 }
-_CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"BZh91AY": "bz2"}
+_CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"} | {b"BZh%d1AY" % n: "bz2" for n in range(1, 10)}
 _WILDCARD = re.compile(r"[*?[]")
 
 

@@ -69,7 +69,7 @@ class _PolarsTable:
         self.name, self.columns, self._frame = NAME, frame.columns, frame
 
     def pieces(self, kinds: Mapping[str, Kind]) -> list[Piece]:
-        frame = pl.DataFrame([self._frame[name] for name in kinds])
+        frame = pl.DataFrame({name: self._frame[name] for name in kinds})
         return [Piece(FramePart(rows), frame.schema) for rows in frame.iter_slices(PART_ROWS)]
 
 

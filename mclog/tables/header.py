@@ -27,7 +27,11 @@ def header_row(rows: Sequence[Sequence[str]]) -> int | None:
     full = max(full, min(2, max(_filled(rows[n]) for n in body if len(rows[n]) == width)))
     first = next(n for n in body if len(rows[n]) == width and _filled(rows[n]) >= full)
     # Numbers there mean data, if just above it are names: a header that is commented or leaves some out.
-    above = max((n for n in used if n < first), default=None)
+    # Rows of data with an empty cell may lie between the two.
+    sparse = {
+        n for n in used if len(rows[n]) == width and _has_number(rows[n]) and 2 * _filled(rows[n]) > full
+    }
+    above = max((n for n in used if n < first and n not in sparse), default=None)
     if above is not None and _has_number(rows[first]) and not _has_number(rows[above]):
         return above if _filled(rows[above]) > max(1, full / 2) else first
     return first

@@ -80,17 +80,17 @@ class JsonLinesTable:
         # polars is much the faster, but it rejects Python's NaN and garbles nested values read as text.
         with suppress(pl.exceptions.PolarsError):
             frame = pl.read_ndjson(block, schema=dict.fromkeys(kinds, pl.String))
-            if not any(column.str.contains(r"^[\[{]").any() for column in frame):
+            if not any(column.alias("cell").str.contains(r"^[\[{]").any() for column in frame):
                 return frame
         rows = [[record.get(name) for name in kinds] for record in self._records(block, line)]
-        columns = []
+        columns = {}
         for n, (name, kind) in enumerate(kinds.items()):
             values = [row[n] for row in rows]
             with decoding(f"{self.name}: column {shown(name)}", "values of one type"):
-                column = pl.Series(name, [_text(value) for value in values], pl.String)
+                column = pl.Series([_text(value) for value in values], dtype=pl.String)
                 if kind != "raw" and {type(value) for value in values} - {type(None)} in ({list}, {dict}):
                     column = column.str.json_decode(infer_schema_length=None)
-            columns.append(column)
+            columns[name] = column
         return pl.DataFrame(columns)
 
     def _records(self, block: bytes, first: int) -> Iterator[dict[str, Any]]:

@@ -37,7 +37,7 @@ class FramePart:
         return self.frame.height
 
     def frames(self, columns: Sequence[str] | None = None) -> Iterator[pl.DataFrame]:
-        yield self.frame if columns is None else self.frame[list(columns)]
+        yield self.frame if columns is None else pl.DataFrame({name: self.frame[name] for name in columns})
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,11 @@ def folded(name: str) -> str:
     return name.strip().casefold()
 
 
+def inert(name: str) -> str:
+    """A name that polars neither replaces nor takes for a pattern. Outer spaces never count."""
+    return f"{name} " if name in ("", "*") or (name.startswith("^") and name.endswith("$")) else name
+
+
 def select(name: str, tables: Sequence[tuple[Table, Partition]], kinds: Mapping[str, Kind]) -> Selection:
     placed: list[Placed] = []
     files = []
@@ -80,7 +85,7 @@ def _pieces(table: Table, partition: Partition, kinds: Mapping[str, Kind]) -> li
 
 
 def _spelled(name: str, table: Table) -> str | None:
-    matches = [column for column in table.columns if column == name]
+    matches = [column for column in table.columns if name in (column, inert(column))]
     matches = matches or [column for column in table.columns if folded(column) == folded(name)]
     if len(matches) > 1:
         raise MclogError(f"{table.name} has {len(matches)} columns named {shown(name)}. Rename all but one.")

@@ -11,7 +11,7 @@ from mclog.tables.files import FORMATS, File, find_files, named_format, path_nam
 from mclog.tables.frames import StreamTable, frame_table
 from mclog.tables.parquet import ParquetTable
 from mclog.tables.parts import PART_ROWS, Kind, Part, Table, decoding
-from mclog.tables.selection import Partition, Selection, folded, select
+from mclog.tables.selection import Partition, Selection, folded, inert, select
 from mclog.tables.spill import Spill, Staged
 from mclog.wording import counted, listed
 
@@ -52,7 +52,7 @@ class Source:
             for column in dict.fromkeys(names):
                 if folded(column) not in known:
                     spellings.setdefault(folded(column), []).append(column)
-        self.columns = [column for columns in spellings.values() for column in columns]
+        self.columns = [inert(column) for columns in spellings.values() for column in columns]
         if not any(table.columns for table, _ in tables):
             raise MclogError(f"{name} is empty.")
 

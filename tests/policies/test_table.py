@@ -189,7 +189,7 @@ def test_lookup_keeps_the_order_of_many_pairs():
 
 def test_respelling_changes_only_what_is_unambiguous():
     given = {"a": "Hit ", "B": "stick", "b": "HIT", "c": {"Hit": 0.5, "hit": 0.5}}
-    logged = pl.DataFrame({"state": ["A", "b", "b", "b"], "action": ["hit", "Stick", "STICK", "hit"]})
+    logged = pl.DataFrame({"state": ["A", "b", "b", "b"], "action": ["hit", "double", "split", "hit"]})
     respelled = rows(load_policy(given).typed(STATE, TEXT).spelled_like(logged))
     assert respelled == [
         ("A", "hit", 1),
@@ -198,6 +198,21 @@ def test_respelling_changes_only_what_is_unambiguous():
         ("c", "Hit", 0.5),
         ("c", "hit", 0.5),
     ]
+
+
+def test_respelling_sees_through_unicode_forms_and_a_full_stop():
+    policy = load_policy({"cafe\u0301": "ｈｉｔ", "b": "stick."}).typed(STATE, TEXT)
+    logged = pl.DataFrame({"state": ["café", "b"], "action": ["hit", "stick"]})
+    assert rows(policy.spelled_like(logged)) == [("café", "hit", 1), ("b", "stick", 1)]
+
+
+@pytest.mark.parametrize("slip", ["Hit", "hit ", "hit.", "ｈｉｔ", ""])
+def test_a_logged_lookalike_of_an_action_gets_no_probability_unasked(slip):
+    logged = pl.DataFrame({"state": "a", "action": ["hit", slip]})
+    with pytest.raises(MclogError, match=f"never names the action '{slip}'"):
+        load_policy({"a": "hit"}).typed(STATE, TEXT).spelled_like(logged)
+    both = load_policy({"a": {"hit": 0.5, slip: 0.5}}).typed(STATE, TEXT)
+    assert rows(both.spelled_like(logged)) == [("a", "hit", 0.5), ("a", slip, 0.5)]
 
 
 def test_a_field_of_the_state_is_never_taken_for_the_probability():

@@ -2,7 +2,8 @@
 
 import threading
 from collections.abc import Callable
-from functools import update_wrapper
+from functools import cache, update_wrapper
+from types import ModuleType
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import numpy as np
@@ -11,6 +12,9 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 Bools = NDArray[np.bool_]
+
+# An index of this type is not checked for counting from the end, which shortens a hot loop.
+unsigned = np.uint64
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -31,6 +35,10 @@ def subroutine(function: F) -> F:
     """
     _unregistered.append(function)
     return function
+
+
+def prefetch(array: NDArray[Any], index: int) -> None:
+    """Start to bring array[index] into the processor's cache. Uncompiled, this does nothing."""
 
 
 def expect_rows(rows: int) -> None:
@@ -63,13 +71,16 @@ class kernel(Generic[P, R]):
             return self._compiled
 
 
-def _compile(function: Callable[P, R]) -> Callable[P, R]:
-    from numba import njit
-    from numba.extending import register_jitable
+@cache
+def _jit() -> ModuleType:
+    from mclog import jit
 
+    jit.implement_prefetch(prefetch)
+    jit.keep_freed_memory()
+    return jit
+
+
+def _compile(function: Callable[P, R]) -> Callable[P, R]:
     while _unregistered:
-        register_jitable(error_model="numpy", forceinline=True)(_unregistered.pop())
-    try:
-        return njit(nogil=True, error_model="numpy", cache=True)(function)
-    except RuntimeError:  # numba found no writable folder for its cache
-        return njit(nogil=True, error_model="numpy")(function)
+        _jit().inline(_unregistered.pop())
+    return _jit().compile_kernel(function)

@@ -7,7 +7,7 @@ from typing import Any, Protocol, Self
 import numpy as np
 
 from mclog.compiled import Bools, Floats
-from mclog.estimators.sweeps import Scaled, discounted_returns, remaining_weights
+from mclog.estimators.sweeps import Scaled, discounted_returns, episode_sums, step_weights
 from mclog.log.batch import Batch, remembered
 from mclog.log.codes import CodedBatch, PairCodes, Recoding
 from mclog.policies.targets import Chances, Target, ratios
@@ -68,7 +68,7 @@ class Sweep(CodedBatch):
         super().__init__(batch, tally.codes)
         self.tally, self.gamma = tally, tally.plan.gamma
         # Only the latest target's arrays are kept, so that memory does not grow with the number of targets.
-        self._latest: _OfTarget | None = None
+        self._latest: TargetSweep | None = None
 
     @remembered
     def returns(self) -> Floats:
@@ -96,23 +96,44 @@ class Sweep(CodedBatch):
         )
         return part
 
-    def of(self, target: int) -> "_OfTarget":
+    def of(self, target: int) -> "TargetSweep":
         if self._latest is None or self._latest.index != target:
-            self._latest = _OfTarget(target, self.tally.readers[target](self), self.behavior, self.batch)
+            self._latest = TargetSweep(
+                target, self.tally.readers[target](self), self.behavior, self.batch, self.gamma
+            )
         return self._latest
 
 
-class _OfTarget:
-    def __init__(self, index: int, chances: Chances, behavior: Chances, batch: Batch) -> None:
-        self.index, self.chances, self.batch = index, chances, batch
+class TargetSweep:
+    """One target's ratios and weights along a batch."""
+
+    def __init__(self, index: int, chances: Chances, behavior: Chances, batch: Batch, gamma: float) -> None:
+        self.index, self.chances, self.batch, self.gamma = index, chances, batch, gamma
         self.ratios = ratios(chances, behavior)
 
     @remembered
-    def weights(self) -> Scaled:
-        """ρₜ."""
-        return remaining_weights(self.ratios, self.batch.offsets)
+    def _by_step(self) -> tuple[Scaled, Scaled]:
+        return step_weights(self.ratios, self.batch.offsets)
 
     @remembered
+    def _by_episode(self) -> tuple[Scaled, Floats]:
+        return episode_sums(self.batch.reward, self.ratios, self.batch.offsets, self.gamma)
+
+    @property
+    def weights(self) -> Scaled:
+        """ρₜ."""
+        return self._by_step[0]
+
+    @property
+    def following_weights(self) -> Scaled:
+        """ρₜ₊₁."""
+        return self._by_step[1]
+
+    @property
     def episode_weights(self) -> Scaled:
         """ρ₀."""
-        return self.weights.take(self.batch.firsts)
+        return self._by_episode[0]
+
+    @property
+    def per_decision_returns(self) -> Floats:
+        return self._by_episode[1]

@@ -9,7 +9,7 @@ from mclog.analyses.tally import Sweep
 from mclog.compiled import Ints
 from mclog.estimators.cells import UNWEIGHTED, Cells, add_samples, empty_cells, grown, merged
 from mclog.estimators.reach import Reach
-from mclog.estimators.sweeps import Scaled, per_decision_returns, scaled, weight_gaps
+from mclog.estimators.sweeps import Scaled, scaled, weight_gaps
 from mclog.log.codes import Codes, Recoding
 from mclog.log.layout import EXTRA
 
@@ -59,8 +59,7 @@ class Values:
             swept = sweep.of(target)
             weights.append(swept.episode_weights)
             with np.errstate(all="ignore"):
-                totals = per_decision_returns(batch.reward, *swept.ratios, batch.offsets, sweep.gamma)
-                self.per_decision[target] += totals.sum()
+                self.per_decision[target] += swept.per_decision_returns.sum()
         self.overall.add(sweep, weights)
         if self.by is not None:
             # The first row's label: a later one may depend on the actions, and would bias the segment.

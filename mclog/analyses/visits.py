@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 
 from mclog.analyses.tally import Sweep
-from mclog.compiled import Floats, Ints
+from mclog.compiled import Floats, Ints, kernel
 from mclog.estimators.cells import (
     UNWEIGHTED,
     add_episode_totals,
@@ -16,7 +16,7 @@ from mclog.estimators.cells import (
     grown,
     merged,
 )
-from mclog.estimators.sweeps import Scaled, following_weights
+from mclog.estimators.sweeps import Scaled
 from mclog.log.codes import Codes, PairCodes, Recoding
 
 # Labels hardly repeat when the log has this share of distinct ones, in at least so many rows.
@@ -58,6 +58,17 @@ class VisitCells:
             self.units = merged(self.units, codes, other.units)
 
 
+@kernel
+def _first_rows(codes: Ints, known: int, count: int) -> Ints:
+    """The row at which each code from `known` on first appears, as codes are numbered in that order."""
+    rows, found = np.empty(count - known, np.int64), 0
+    for row in range(len(codes) if count > known else 0):
+        if codes[row] == known + found:
+            rows[found] = row
+            found += 1
+    return rows[:found]
+
+
 class Visits:
     def __init__(self, spec: TableSpec) -> None:
         self.spec, self.steps = spec, 0
@@ -71,7 +82,7 @@ class Visits:
         weights = sweep.of(0).weights if spec.off_policy else UNWEIGHTED
         self.states.add(sweep, sweep.states, codes.state_count, weights)
         if spec.actions:
-            after = following_weights(weights, sweep.batch.offsets) if spec.off_policy else UNWEIGHTED
+            after = sweep.of(0).following_weights if spec.off_policy else UNWEIGHTED
             self.pairs.add(sweep, sweep.pairs, codes.pairs.count, after)
             self._note_chances(sweep)
         self.steps += sweep.batch.steps
@@ -81,7 +92,7 @@ class Visits:
         if self.chances is None:
             return
         chances, pairs = sweep.of(0).chances, sweep.pairs
-        new = np.flatnonzero(pairs >= self._known) if self._known < sweep.codes.pairs.count else pairs[:0]
+        new = _first_rows(pairs, self._known, sweep.codes.pairs.count)
         rows = np.append(new, np.arange(0, len(pairs), len(pairs) // 256 + 1))
         values = np.exp(chances.values[rows]) if chances.logarithm else chances.values[rows]
         if chances.keep is not None:

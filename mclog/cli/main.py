@@ -1,5 +1,11 @@
 """The `mclog` command."""
 
+import gc
+import os
+import signal
+import sys
+from contextlib import suppress
+
 import click
 
 from mclog import __version__
@@ -28,4 +34,15 @@ for command in (estimate, compare, improve, check, report, convert, simulate, so
 
 
 def run() -> None:
-    main(prog_name="mclog")
+    """`main` as a process of its own, which on a log of millions of rows is mostly starting and stopping."""
+    gc.set_threshold(500_000)
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # As after Ctrl-C, temporary files are removed.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        main(prog_name="mclog")
+    except SystemExit as stop:
+        with suppress(OSError):
+            sys.stdout.flush()
+            sys.stderr.flush()
+        os._exit(stop.code if isinstance(stop.code, int) else 1)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mclog.compiled import Floats, Ints, kernel, subroutine
+from mclog.compiled import Floats, Ints, kernel, prefetch, subroutine, unsigned
 from mclog.estimators.sweeps import FAR, Scaled, scaled, unscaled
 
 # With d = G − centre: `d` is Σd, `w` is Σw, `wwd` is Σw²d, and so on. `top` is the largest |w|.
@@ -17,6 +17,8 @@ _SUMS = ("visits", "top", "centre", "low", "high", "d", "w", "ww", "wd", "wwd", 
 CELL = np.dtype([("episode", np.int64), ("scale", np.int64), *((name, np.float64) for name in _SUMS)])
 Cells = NDArray[np.void]
 Cell = Any
+# Where cells outgrow the processor's cache, each is asked for this many rows before it is needed.
+CACHED_CELLS, AHEAD = 8192, 16
 
 
 def empty_cells(count: int) -> Cells:
@@ -95,10 +97,12 @@ def _add_samples(cells: Cells, codes: Ints, returns: Floats, w: Floats, scale: I
 def _add_first_visits(
     cells: Cells, codes: Ints, offsets: Ints, earlier: int, returns: Floats, w: Floats, scale: Ints
 ) -> None:
-    episode = 0
+    episode, prefetched = 0, len(codes) - AHEAD if len(cells) > CACHED_CELLS else 0
     for t in range(len(returns)):
-        episode += t == offsets[episode]
-        cell = cells[codes[t]]
+        if t < prefetched:
+            prefetch(cells, codes[t + AHEAD])
+        episode += t == offsets[unsigned(episode)]
+        cell = cells[unsigned(codes[t])]
         if cell["episode"] != earlier + episode:
             cell["episode"] = earlier + episode
             _add(cell, w[t] if len(w) else 1.0, scale[t] if len(scale) else 0, returns[t])
@@ -154,6 +158,7 @@ def merge_cells(cells: Cells, codes: Ints, others: Cells) -> None:
     """Add others[i] to cells[codes[i]], as if its samples had been added there."""
     spare = np.zeros(1, cells.dtype)
     for i in range(min(len(codes), len(others))):
+        prefetch(cells, codes[min(i + AHEAD, len(codes) - 1)])
         if others[i]["visits"] == 0:
             continue
         spare[0] = others[i]

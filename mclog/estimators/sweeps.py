@@ -72,51 +72,66 @@ def discounted_returns(reward: Floats, offsets: Ints, gamma: float) -> Floats:
 
 
 @kernel
-def _remaining_products(ratio: Floats, ratio_scale: Ints, offsets: Ints) -> tuple[Floats, Ints, bool]:
-    mantissas, scales, any_scale = np.empty(len(ratio)), np.empty(len(ratio), np.int64), False
+def _remaining_products(
+    ratio: Floats, ratio_scale: Ints, offsets: Ints, mantissas: Floats, scales: Ints
+) -> bool:
+    """Row 0 of the outputs is ρₜ, and row 1 is ρₜ₊₁. Gives up if a scale is needed and `scales` is empty."""
     for episode in range(len(offsets) - 1):
         mantissa, scale = 1.0, 0
         for t in range(offsets[episode + 1] - 1, offsets[episode] - 1, -1):
+            mantissas[1, t], following_scale = mantissa, scale
             mantissa, scale = _times(mantissa, scale + (ratio_scale[t] if len(ratio_scale) else 0), ratio[t])
-            mantissas[t], scales[t] = mantissa, scale
-            any_scale |= scale != 0
-    return mantissas, scales, any_scale
+            mantissas[0, t] = mantissa
+            if scales.size:
+                scales[0, t], scales[1, t] = scale, following_scale
+            elif scale:
+                return False
+    return True
+
+
+def step_weights(ratios: Scaled, offsets: Ints) -> tuple[Scaled, Scaled]:
+    """ρₜ = Π π(Aₖ|Sₖ) / b(Aₖ|Sₖ) over k = t … T − 1, and ρₜ₊₁, which leaves out the step's own ratio."""
+    mantissas, scales = np.empty((2, len(ratios.mantissa))), np.empty((2, 0), np.int64)
+    while not _remaining_products(*ratios, offsets, mantissas, scales):
+        scales = np.empty(mantissas.shape, np.int64)
+    return Scaled(mantissas[0], scales[0]), Scaled(mantissas[1], scales[1])
 
 
 def remaining_weights(ratios: Scaled, offsets: Ints) -> Scaled:
-    """ρₜ = Π π(Aₖ|Sₖ) / b(Aₖ|Sₖ) over k = t … T − 1."""
-    mantissa, scale, any_scale = _remaining_products(*ratios, offsets)
-    return Scaled(mantissa, scale) if any_scale else scaled(mantissa)
-
-
-def following_weights(weights: Scaled, offsets: Ints) -> Scaled:
-    """ρₜ₊₁, from ρₜ: the weight without the step's own ratio, and 1 at an episode's last step."""
-    mantissa, scale = np.roll(weights.mantissa, -1), np.roll(weights.scale, -1)
-    last = offsets[1:] - 1
-    mantissa[last] = 1.0
-    if len(scale):
-        scale[last] = 0
-    return Scaled(mantissa, scale)
+    return step_weights(ratios, offsets)[0]
 
 
 @kernel
+def _forward_products(
+    reward: Floats, ratio: Floats, ratio_scale: Ints, offsets: Ints, gamma: float
+) -> tuple[Floats, Ints, Floats]:
+    count = len(offsets) - 1
+    mantissas, scales, totals = np.empty(count), np.empty(count, np.int64), np.empty(count)
+    for episode in range(count):
+        # γᵗ has a scale of its own: it could underflow while the product is still large.
+        total, mantissa, scale, discount, discount_scale = 0.0, 1.0, 0, 1.0, 0
+        for t in range(offsets[episode], offsets[episode + 1]):
+            mantissa, scale = _times(mantissa, scale + (ratio_scale[t] if len(ratio_scale) else 0), ratio[t])
+            term, shift = mantissa * discount * reward[t], scale + discount_scale
+            if shift == 0:
+                total += term
+            elif shift > -FAR:
+                total += np.ldexp(term, np.int32(min(shift, FAR)))
+            discount, discount_scale = _times(discount, discount_scale, gamma)
+        mantissas[episode], scales[episode], totals[episode] = mantissa, scale, total
+    return mantissas, scales, totals
+
+
+def episode_sums(reward: Floats, ratios: Scaled, offsets: Ints, gamma: float) -> tuple[Scaled, Floats]:
+    """For each episode: ρ₀, and Σₜ γᵗ ρ₀:ₜ Rₜ₊₁, in which a reward has the ratios up to its own step."""
+    mantissa, scale, totals = _forward_products(reward, *ratios, offsets, gamma)
+    return Scaled(mantissa, scale) if scale.any() else scaled(mantissa), totals
+
+
 def per_decision_returns(
     reward: Floats, ratio: Floats, ratio_scale: Ints, offsets: Ints, gamma: float
 ) -> Floats:
-    """Σₜ γᵗ ρ₀:ₜ Rₜ₊₁ for each episode: a reward is weighted by the ratios up to its own step."""
-    totals = np.empty(len(offsets) - 1)
-    for episode in range(len(offsets) - 1):
-        # γᵗ is folded into the weight: alone, it could underflow while the product is still large.
-        total, mantissa, scale = 0.0, 1.0, 0
-        for t in range(offsets[episode], offsets[episode + 1]):
-            mantissa, scale = _times(mantissa, scale + (ratio_scale[t] if len(ratio_scale) else 0), ratio[t])
-            if scale == 0:
-                total += mantissa * reward[t]
-            elif scale > -FAR:
-                total += np.ldexp(mantissa * reward[t], np.int32(min(scale, FAR)))
-            mantissa, scale = _times(mantissa, scale, gamma)
-        totals[episode] = total
-    return totals
+    return episode_sums(reward, Scaled(ratio, ratio_scale), offsets, gamma)[1]
 
 
 def weight_gaps(first: Scaled, second: Scaled) -> Scaled:

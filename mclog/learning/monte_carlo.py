@@ -14,7 +14,7 @@ from mclog.analyses.visits import VisitCells
 from mclog.compiled import Floats, Ints
 from mclog.estimators.cells import UNWEIGHTED, grown, weighted
 from mclog.estimators.control import Control, learn_backwards
-from mclog.estimators.sweeps import discounted_returns, following_weights
+from mclog.estimators.sweeps import discounted_returns
 from mclog.learning.lesson import Learned, Lesson
 from mclog.learning.policy import policy_frame
 from mclog.log.batch import Batch
@@ -34,7 +34,7 @@ class _ActionValues:
 
     def add(self, sweep: Sweep) -> None:
         off_policy = bool(sweep.tally.plan.targets)
-        after = following_weights(sweep.of(0).weights, sweep.batch.offsets) if off_policy else UNWEIGHTED
+        after = sweep.of(0).following_weights if off_policy else UNWEIGHTED
         self.table.add(sweep, sweep.pairs, sweep.codes.pairs.count, after)
 
     def merge(self, other: Self, recoding: Recoding) -> None:

@@ -5,71 +5,16 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import polars as pl
-from numpy.typing import NDArray
 
-from mclog.compiled import Ints, kernel
+from mclog.compiled import Ints
 from mclog.errors import MclogError
 from mclog.estimators.cells import grown
+from mclog.estimators.codebook import Codebook
 from mclog.log.batch import Batch, remembered
 
 MOST_PAIRS = 50_000_000
 
-# `code` counts from 1 here, so that a zeroed slot is free.
-_SLOT = np.dtype([("value", np.int64), ("parent", np.int32), ("code", np.int32)])
 _NO_PARENTS = np.empty(0, np.int64)
-
-
-@kernel
-def _encode(
-    slots: NDArray[np.void], count: int, parents: Ints, values: Ints, codes: Ints, firsts: Ints
-) -> tuple[int, int]:
-    """Look up or insert each (parent, value), until half the slots are used: (rows done, codes added)."""
-    mask, shift, added = len(slots) - 1, 64 - round(np.log2(len(slots))), 0
-    for row in range(len(values)):
-        value, parent = values[row], parents[row] if len(parents) else np.int64(0)
-        at = ((value ^ (value >> 32)) * -0x61C8864680B583EB + parent * -0x3E56E0DE5C6A4E25) >> shift
-        slot = slots[at & mask]
-        while slot["code"] and (slot["value"] != value or slot["parent"] != parent):
-            at += 1
-            slot = slots[at & mask]
-        if not slot["code"]:
-            if 2 * (count + added) >= len(slots):
-                return row, added
-            firsts[added] = row
-            added += 1
-            slot["value"], slot["parent"], slot["code"] = value, parent, count + added
-        codes[row] = slot["code"] - 1
-    return len(values), added
-
-
-class _Book:
-    """A hash table from (parent code, 64-bit value) to a code."""
-
-    def __init__(self) -> None:
-        self.slots, self.count = np.zeros(1 << 14, _SLOT), 0
-
-    def encode(self, parents: Ints, values: Ints) -> tuple[Ints, Ints]:
-        """The codes, and the row at which each new one first appears."""
-        values = values.view()
-        values.flags.writeable = False  # as Arrow's are: one compiled signature serves both
-        codes, firsts = np.empty(len(values), np.int64), np.empty(len(values), np.int64)
-        start = new = 0
-        while True:
-            rest = parents[start:], values[start:], codes[start:], firsts[new:]
-            done, added = _encode(self.slots, self.count, *rest)
-            firsts[new : new + added] += start
-            start, new, self.count = start + done, new + added, self.count + added
-            if start == len(values):
-                return codes, firsts[:new]
-            self._double()
-
-    def _double(self) -> None:
-        used = np.flatnonzero(self.slots["code"])
-        places = np.empty(self.count, np.int64)
-        places[self.slots["code"][used] - 1] = used
-        parents, values = self.slots["parent"][places].astype(np.int64), self.slots["value"][places]
-        self.slots, self.count = np.zeros(len(self.slots) * (4 if self.count < 1 << 18 else 2), _SLOT), 0
-        self.encode(parents, values)
 
 
 def _as_integers(column: pl.Series) -> Iterator[Ints]:
@@ -89,7 +34,7 @@ class Codes:
     def __init__(self) -> None:
         self.count = 0
         self.parents: Ints = np.empty(0, np.int64)
-        self._books: list[_Book] = []
+        self._books: list[Codebook] = []
         # Text is held as Categorical, which also keeps polars' numbering of it alive.
         self._labels: list[pl.DataFrame] = []
 
@@ -99,7 +44,7 @@ class Codes:
         codes = parents
         for level, values in enumerate(values for column in labels for values in _as_integers(column)):
             if level == len(self._books):
-                self._books.append(_Book())
+                self._books.append(Codebook())
             codes, firsts = self._books[level].encode(codes, values)
         if len(firsts):
             self._labels.append(labels[firsts])

@@ -32,7 +32,7 @@ Task = Sequence[Piece]
 
 
 def tasks_of(pieces: Sequence[Piece], most: int = TASK_ROWS[1]) -> list[Task]:
-    size = min(max(sum(piece.part.rows for piece in pieces) // 16, TASK_ROWS[0]), most)
+    size = min(max(sum(piece.part.rows for piece in pieces) // 8, TASK_ROWS[0]), most)
     tasks: list[list[Piece]] = []
     for piece in pieces:
         if not tasks or piece.first_row - tasks[-1][0].first_row >= size:

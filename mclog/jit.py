@@ -1,0 +1,65 @@
+"""All use of numba. `compiled` imports this once there is enough work to pay for it."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import njit, types
+from numba.core.caching import FunctionCache
+from numba.core.runtime import rtsys
+from numba.extending import intrinsic, overload, register_jitable
+
+
+class _QuickCache(FunctionCache):  # type: ignore[misc]
+    """numba's own cache first imports all that compiling could need, scipy too. Loading needs none of it."""
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        rtsys.initialize(target_context)
+        with suppress(OSError):
+            return self._load_overload(sig, target_context)
+
+    def save_overload(self, sig: Any, data: Any) -> None:
+        with suppress(OSError):  # a full disk only costs the next run its compile time
+            super().save_overload(sig, data)
+
+
+def compile_kernel(function: Callable[..., Any]) -> Any:
+    dispatcher = njit(nogil=True, error_model="numpy")(function)
+    with suppress(RuntimeError):  # numba found no writable folder
+        dispatcher._cache = _QuickCache(function)
+    return dispatcher
+
+
+def inline(function: Callable[..., Any]) -> None:
+    register_jitable(error_model="numpy", forceinline=True)(function)
+
+
+def _hint(context: Any, address: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        pointer, word = builder.inttoptr(arguments[0], ir.IntType(8).as_pointer()), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [pointer.type, word, word, word])
+        # For a write, to every level of the cache, of data.
+        builder.call(
+            builder.module.declare_intrinsic("llvm.prefetch.p0", (), kind), [pointer, *map(word, (1, 3, 1))]
+        )
+
+    return types.void(types.intp), emit
+
+
+def implement_prefetch(prefetch: Callable[..., None]) -> None:
+    hint = intrinsic(_hint)
+
+    def compiled(array, index):  # type: ignore[no-untyped-def]
+        start = np.intp(array.ctypes.data) + index * array.itemsize
+        for byte in range(0, array.itemsize, 64):
+            hint(start + byte)
+        hint(start + array.itemsize - 1)
+
+    overload(prefetch, jit_options={"forceinline": True})(lambda array, index: compiled)
+
+
+def keep_freed_memory() -> None:
+    """glibc gives large blocks back to the system, to be faulted in again, until it frees a larger one."""
+    np.empty(30_000_000, np.uint8)

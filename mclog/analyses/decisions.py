@@ -178,7 +178,9 @@ class Decided:
 
     def ends(self, policy: int, level: float) -> Ends:
         default = self.scores.ends(policy, level)
-        return default if policy == BEHAVIOR else self._own(policy, self._slack(policy), level, default)
+        if policy == BEHAVIOR or (own := self._own(policy, self._slack(policy), level, default)) is default:
+            return default
+        return max(own[0], self.scores.limits.low), min(own[1], self.scores.limits.high)
 
     def paired_ends(self, first: int, second: int, level: float) -> Ends:
         slack = self._slack(first) + self._slack(second)[::-1]

@@ -1,14 +1,12 @@
 """One target's value and tables."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
-import polars as pl
-
 from mclog.analyses.evaluation import Collectors, Evaluation, Scored, Settings
 from mclog.analyses.notes import coverage_notes, weight_notes
-from mclog.analyses.tables import Tables, nullable
+from mclog.analyses.retabulation import HeadlineTables
+from mclog.analyses.tables import Tables
 from mclog.analyses.visits import HardlyRepeats, TableSpec, Visits
 from mclog.log.layout import Needs
 from mclog.log.log import Log
@@ -73,9 +71,11 @@ def answer(scored: Scored, notes: list[Note]) -> Estimate:
     target = scores.target(0) if scored.evaluation.targets else None
     if target:
         notes = [*weight_notes(scores, 0), *(coverage_notes(visits, codes) if visits else ()), *notes]
-    tables = Tables(visits, codes, scores.limits, scores.level) if visits else None
+    tables = _tables(scored, visits) if visits else None
     if target and target.estimator != "weighted":
-        notes = [*notes, *_retabulate(scored, tables)]
+        left = ["the tables"] * (type(tables) is Tables) + ["the segments"] * bool(scores.values.by)
+        if left:
+            notes.append(Note("weighted_tables", f"Weighted importance sampling gives {' and '.join(left)}."))
     return Estimate(
         **scored.fields(notes),
         target=target,
@@ -85,30 +85,15 @@ def answer(scored: Scored, notes: list[Note]) -> Estimate:
     )
 
 
-def _retabulate(scored: Scored, tables: Tables | None) -> Iterator[Note]:
-    """Put the headline estimator's values in the tables, where it has any by state."""
-    estimator, findings = scored.scores.estimator, scored.findings
-    left = ["the segments"] if scored.scores.values.by else []
-    if tables and estimator == "model" and findings and findings.modelled:
-        states, pairs = (
-            [
-                nullable(*column)
-                for column in zip(("value", "ci_low", "ci_high"), (values, *ends), strict=True)
-            ]
-            for values, ends in findings.modelled.tables()
-        )
-        tables.state_rows = tables.state_rows.with_columns(states)
-        tables.pair_rows = None if tables.pair_rows is None else tables.pair_rows.with_columns(pairs)
-    elif tables and estimator == "ordinary":
-        value = pl.col("ordinary")
-        stretched = {
-            "ci_low": pl.when(value < pl.col("ci_low")).then(value).otherwise("ci_low"),
-            "ci_high": pl.when(value > pl.col("ci_high")).then(value).otherwise("ci_high"),
-        }
-        tables.state_rows = tables.state_rows.with_columns(value=value, **stretched)
-        if tables.pair_rows is not None:
-            tables.pair_rows = tables.pair_rows.with_columns(value=value, **stretched)
-    elif tables:
-        left.insert(0, "the tables")
-    if left:
-        yield Note("weighted_tables", f"Weighted importance sampling gives {' and '.join(left)}.")
+def _tables(scored: Scored, visits: Visits) -> Tables:
+    """Of the headline estimator, if it has values by state."""
+    scores, modelled = scored.scores, scored.findings and scored.findings.modelled
+    arguments = visits, scored.tally.codes, scores.limits, scores.level
+    if scores.estimator not in ("model", "ordinary") or not visits.spec.off_policy:
+        return Tables(*arguments)
+    tables = HeadlineTables(*arguments)
+    if scores.estimator == "model" and modelled:
+        tables.use_model(modelled.tables())
+    else:
+        tables.use_ordinary()
+    return tables

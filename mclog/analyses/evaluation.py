@@ -15,7 +15,9 @@ from mclog.analyses.request import Request
 from mclog.analyses.scores import Scores
 from mclog.analyses.tally import Plan, Tally
 from mclog.analyses.values import BEHAVIOR, Values
+from mclog.compiled import Bools
 from mclog.errors import MclogError, UsageError
+from mclog.log.batch import Batch
 from mclog.log.intake import Intake
 from mclog.log.layout import Needs
 from mclog.log.log import Log
@@ -123,7 +125,11 @@ class Evaluation:
         return scored
 
     def _again(self, collectors: Collectors) -> Tally:
-        return self.view.reduce(partial(Tally, self.plan(collectors))).summary
+        """Another pass over the episodes that were scored, and over no others."""
+        plan = self.plan(collectors)
+        if self.log.reading.get("unfinished") is None:
+            plan = replace(plan, filters=[*plan.filters, _finished])
+        return self.view.reduce(partial(Tally, plan)).summary
 
     def scores(self, values: Values) -> Scores:
         given, cell = self.settings.return_range, values.overall[BEHAVIOR][0]
@@ -223,6 +229,10 @@ class Scored:
                 "The logging policy's probabilities were estimated, by counting actions in each state. "
                 "If it acted on anything that the state lacks, the values are biased.",
             )
+
+
+def _finished(batch: Batch) -> Bools:
+    return ~batch.unfinished
 
 
 def _respelled(target: Target, pairs: pl.DataFrame) -> Target:

@@ -10,6 +10,7 @@ import polars as pl
 from mclog.analyses.tables import pair_order, state_ranks
 from mclog.analyses.tally import Sweep
 from mclog.compiled import Bools, Floats, Ints, kernel
+from mclog.errors import MclogError
 from mclog.estimators.cells import grown
 from mclog.estimators.reach import Reach
 from mclog.estimators.transitions import Transitions
@@ -178,4 +179,11 @@ class Atlas:
         if self.states.width:
             codes.states.encode(self.states)
         codes.pairs.encode(self.actions, self.state)
-        return lambda batch: CodedBatch(batch, codes).pairs
+
+        def read(batch: Batch) -> Ints:
+            pairs = CodedBatch(batch, codes).pairs
+            if codes.pairs.count > len(self.order):
+                raise MclogError(f"{batch.layout.roles.log} changed while it was being read. Try again.")
+            return pairs
+
+        return read

@@ -133,6 +133,9 @@ class Findings:
             failures = [modelled.failure(*named) for named in enumerate(self.inquiry.names)]
             for failure in filter(None, failures):
                 self._fail(failure, "model")
+            if (limit := model.model.limit) and not self.scores.values.reach.time_limit:
+                message = f"Episodes pile up at {limit:,} steps, which the model takes for a time limit."
+                self.notes.append(Note("time_limit", message))
             if not any(failures):
                 self.notes += [
                     note for named in enumerate(self.inquiry.names) for note in modelled.notes(*named)

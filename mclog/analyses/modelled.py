@@ -24,7 +24,7 @@ from mclog.results.page import figure, span
 from mclog.results.values import Note
 from mclog.wording import shown
 
-# Of a Markov statistic. With six of them, a Markov log fails about once in 2,500.
+# Of a Markov statistic. With seven of them, a Markov log fails about once in 2,500.
 MARKOV_LIMIT = 4.0
 # The most numbers in a table of q by step.
 _CONTROL_CELLS = 2_000_000
@@ -39,7 +39,7 @@ class Errors:
 
     def __init__(self, atlas: Atlas, terms: Sequence[Terms], mean_return: float, episodes: int) -> None:
         self.atlas, self.terms, self.mean_return, self.episodes = atlas, terms, mean_return, episodes
-        self.residuals = [Residuals(len(atlas.order)) for _ in terms]
+        self.residuals = [Residuals(each) for each in terms]
         self.covariance = np.zeros((len(terms) + 1, len(terms) + 1))
 
     @cached_property

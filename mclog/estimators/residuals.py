@@ -10,6 +10,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from mclog.compiled import Floats, Ints, kernel
+from mclog.estimators.histories import Histories
 
 # What may predict a residual, as a message names it.
 SIGNS = (
@@ -19,8 +20,10 @@ SIGNS = (
     "the earlier actions",
     "the step's number",
     "whether the step is the last",
+    "the step before",
 )
-_SIGNS = len(SIGNS)
+# The last has a test of its own.
+_SIGNS = len(SIGNS) - 1
 # In a pair with fewer visits, the residuals are mostly fitted away.
 TESTED_VISITS = 5
 
@@ -45,11 +48,11 @@ class Terms(NamedTuple):
 @kernel
 def _sweep(
     sums: Floats, products: Floats, terms: Terms, pairs: Ints, reward: Floats, ratio: Floats, offsets: Ints
-) -> tuple[Floats, float, float]:
+) -> tuple[Floats, Floats]:
     state, mean_reward, onward, expected, weight, advantage, tested, share, later, start, limit, length = (
         terms
     )
-    errors, low, high, signs = np.empty(len(offsets) - 1), 0.0, 0.0, np.zeros(_SIGNS)
+    errors, residuals = np.empty(len(offsets) - 1), np.empty(len(pairs))
     for episode in range(len(errors)):
         first, last = offsets[episode], offsets[episode + 1] - 1
         error, previous, recent, earlier = start[state[pairs[first]]], 0.0, 0.0, 1.0
@@ -62,28 +65,32 @@ def _sweep(
                     ahead += share[state[pair], stage] * later[state[pairs[t + 1]], stage]
                 delta += onward[pair] * ahead - expected[pair]
             error += weight[pair] * delta + advantage[pair]
-            low, high = min(low, delta), max(high, delta)
+            residuals[t] = delta
             # Ratios enter through bounded functions, so that no step decides the test alone.
             rho = min(ratio[t], 1e100)
-            signs[0], signs[1], signs[2] = (rho - 1) / (rho + 1), previous, recent
-            signs[3], signs[4] = (earlier - 1) / (earlier + 1), (t - first - length) / (t - first + length)
-            signs[5] = at_limit
+            current, so_far = (rho - 1) / (rho + 1), (earlier - 1) / (earlier + 1)
+            late = (t - first - length) / (t - first + length)
+            signs, weighted = (current, previous, recent, so_far, late, 1.0 * at_limit), delta * tested[pair]
             sums[pair, 0] += delta * delta
             for sign in range(_SIGNS):
-                product = signs[sign] * delta * tested[pair]
+                product = signs[sign] * weighted
                 products[0, sign] += product
                 products[1, sign] += product * product
                 sums[pair, 1 + sign] += signs[sign]
                 sums[pair, 1 + _SIGNS + sign] += signs[sign] * signs[sign]
-            previous, recent, earlier = signs[0], 0.8 * recent + signs[0], min(earlier * rho, 1e100)
+            previous, recent, earlier = current, 0.8 * recent + current, min(earlier * rho, 1e100)
         errors[episode] = error
-    return errors, low, high
+    return errors, residuals
 
 
 class Residuals:
     """Mergeable sums of one target's residuals."""
 
-    def __init__(self, pairs: int) -> None:
+    def __init__(self, terms: Terms) -> None:
+        # Where outcomes are certain, residuals are rounding, which may follow any pattern.
+        self.rounding = 1e-9 * float(max(np.abs(terms.later).max(), np.abs(terms.reward).max()))
+        pairs = len(terms.state)
+        self.histories = Histories(pairs, terms.limit, self.rounding)
         self.sums, self.products = np.zeros((pairs, 1 + 2 * _SIGNS)), np.zeros((2, _SIGNS))
         self.low = self.high = 0.0
 
@@ -94,11 +101,13 @@ class Residuals:
 
     def add(self, terms: Terms, pairs: Ints, reward: Floats, ratio: Floats, offsets: Ints) -> Floats:
         """Gives each episode's part of the error. The parts of the whole log sum to 0."""
-        errors, low, high = _sweep(self.sums, self.products, terms, pairs, reward, ratio, offsets)
-        self.low, self.high = min(self.low, low), max(self.high, high)
+        errors, residuals = _sweep(self.sums, self.products, terms, pairs, reward, ratio, offsets)
+        self.histories.add(pairs, residuals, offsets)
+        self.low, self.high = min(self.low, residuals.min()), max(self.high, residuals.max())
         return errors
 
     def merge(self, other: Self) -> None:
+        self.histories.merge(other.histories)
         self.sums += other.sums
         self.products += other.products
         self.low, self.high = min(self.low, other.low), max(self.high, other.high)
@@ -107,10 +116,9 @@ class Residuals:
     def markov_statistics(self, terms: Terms, visits: Floats) -> Floats:
         """For each sign, its covariance with the weighted residuals within pairs, in standard errors."""
         totals, squares = self.sums[:, 1 : 1 + _SIGNS], self.sums[:, 1 + _SIGNS :]
-        # Where outcomes are certain, residuals are rounding, which may follow any pattern.
-        rounding = 1e-9 * max(np.abs(terms.later).max(), np.abs(terms.reward).max())
-        variances = terms.tested**2 * (self.squares / np.maximum(visits - 1, 1) + rounding**2)
+        variances = terms.tested**2 * (self.squares / np.maximum(visits - 1, 1) + self.rounding**2)
         shuffled = variances @ np.maximum(squares - totals**2 / visits[:, None], 1e-9 * squares)
         # Shuffling understates the variance where large residuals meet large signs.
         excess = np.fmax(1, self.products[1] / (variances @ squares))
-        return np.nan_to_num(np.abs(self.products[0]) / np.sqrt(shuffled * excess))
+        directed = np.abs(self.products[0]) / np.sqrt(shuffled * excess)
+        return np.nan_to_num(np.append(directed, self.histories.statistic(terms.tested > 0)))

@@ -59,7 +59,7 @@ def _planned(lesson: Lesson, logged: Floats | None) -> Learned:
     if (plan := best_plan(counted, baseline, free, *sizes)).endless:
         plan = best_plan(with_exits(counted), baseline, free, *sizes)
         message = (
-            "The counted model has a loop whose exits the log has not shown, so each pair was given one exit. "
+            "The counted model has a loop whose exits the log has not shown, so each pair was given one. "
             "Log more, raise --min-visits, or discount with --gamma."
         )
         notes = [Note("model_endless", message)]

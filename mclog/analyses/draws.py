@@ -17,8 +17,10 @@ from mclog.log.codes import PairCodes, Recoding
 from mclog.log.layout import ROW
 from mclog.policies.targets import ColumnTarget
 
-# Where states hardly repeat, so many rows are grouped by the size of each of so many coordinates.
+# Where states hardly repeat, the first so many rows are grouped by the size of each of so many coordinates.
+# As many rows, evenly spaced, stand for the whole log.
 SAMPLED_ROWS, MOST_COORDINATES = 200_000, 8
+WHOLE_LOG = ""
 # Sizes beyond 2^±12 share a group.
 _HALF_OCTAVES = 24
 
@@ -65,16 +67,20 @@ class Draws:
             self._add_by_range(sweep.batch, levels)
 
     def _add_by_range(self, batch: Batch, levels: Ints) -> None:
-        stride = int(batch.layout.file_starts[-1]) // SAMPLED_ROWS + 1
-        rows = np.flatnonzero(batch.frame[ROW].to_numpy() % stride == 0)
-        actions = batch.frame["action"].gather(rows)
-        if not len(rows) or actions.dtype.is_nested() or _has_fractions(actions):
+        actions, numbers = batch.frame["action"], batch.frame[ROW].to_numpy()
+        if actions.dtype.is_nested() or _has_fractions(actions):
             return
-        coordinates = islice(_coordinates(batch.states, rows), MOST_COORDINATES)
-        for name, values in [("", np.zeros(len(rows))), *coordinates]:
+        spread = np.flatnonzero(numbers % (int(batch.layout.file_starts[-1]) // SAMPLED_ROWS + 1) == 0)
+        groupings = [(WHOLE_LOG, np.zeros(len(spread)), spread)] if len(spread) else []
+        if len(head := np.flatnonzero(numbers < SAMPLED_ROWS)):
+            coordinates = islice(_coordinates(batch.states, head), MOST_COORDINATES)
+            groupings += [(name, values, head) for name, values in coordinates]
+        for name, values, rows in groupings:
             codes, sums = self.by_range.setdefault(name, (PairCodes(), PairSums()))
             groups = codes.states.encode(pl.DataFrame({"near": _rounded(values)}))
-            sums.add(codes.pairs.encode(actions.to_frame(), groups), codes.pairs.count, levels[rows])
+            sums.add(
+                codes.pairs.encode(actions.gather(rows).to_frame(), groups), codes.pairs.count, levels[rows]
+            )
 
     def merge(self, other: Self, recoding: Recoding) -> None:
         self.levels += other.levels

@@ -10,18 +10,21 @@ import polars as pl
 from mclog import __version__
 from mclog.analyses.checking import check_collectors, check_needs, findings
 from mclog.analyses.comparison import comparison
+from mclog.analyses.draws import SAMPLED_ROWS, Draws
 from mclog.analyses.estimation import Wishes, estimation
 from mclog.analyses.evaluation import Scored, Settings
 from mclog.analyses.profile import Profile
 from mclog.analyses.tables import nullable
+from mclog.analyses.tally import Tally
 from mclog.analyses.values import Values
 from mclog.estimators.cells import Cells, merge_cells, ordinary, weighted
 from mclog.estimators.intervals import value_interval
 from mclog.log.log import Log
 from mclog.policies.choice import Choice
 from mclog.results.comparison import Comparison
+from mclog.results.estimate import Estimate
 from mclog.results.report import Provenance, Report
-from mclog.results.values import TargetValue, Value
+from mclog.results.values import Note, TargetValue, Value
 
 T = TypeVar("T", bound=TargetValue)
 
@@ -34,19 +37,33 @@ def reporting(
     collectors = dict(check_collectors(log, len(choices), curves=True))
     if len(choices) > 1:
         collectors["values"] = partial(Values, len(choices), all_pairs=True)
-    needs = replace(check_needs(log), states=log.has_states and tables is not False)
+    needs = replace(check_needs(log), states=False)
     estimate, scored = estimation(log, choices, settings, Wishes(tables, needs=needs), collectors)
     compared = comparison(scored) if len(choices) > 1 else None
     settling, returns = _settling(scored), _returns(scored.tally["profile"])
+    if tables is None and log.has_states and not scored.intake.layout.needs.states:
+        _add_state_ranges(log, scored)
     names = [choice.name for choice in choices]
     check = findings(log, scored.intake, scored, names, (compared or estimate).notes, [])
-    if not check.trusted:
-        estimate = replace(estimate, target=estimate.target and _withheld(estimate.target))
+    if not check.trusted and estimate.target:
+        estimate, check = (
+            _without_verdict(estimate, estimate.target),
+            replace(check, notes=_still(check.notes)),
+        )
         compared = compared and _without_winner(compared)
         known = pl.when(pl.col("target").is_null())
         settling = settling.with_columns(known.then(pl.col(end)).alias(end) for end in ("ci_low", "ci_high"))
     provenance = Provenance(command, __version__, list(scored.intake.layout.files))
     return Report(estimate, compared, check, provenance, None, settling, returns)
+
+
+def _add_state_ranges(log: Log, scored: Scored) -> None:
+    """The pass skipped states that hardly repeat. The test of the probabilities needs only the first few."""
+    if draws := scored.tally.collectors.get("draws"):
+        view = log.view(check_needs(log))
+        view.pieces = [piece for piece in view.pieces if piece.first_row < SAMPLED_ROWS]
+        plan = replace(scored.evaluation.plan({"draws": partial(Draws, 0)}), targets=())
+        draws.by_range = view.examine(partial(Tally, plan)).summary["draws"].by_range | draws.by_range
 
 
 def _withheld(target: T) -> T:
@@ -55,12 +72,32 @@ def _withheld(target: T) -> T:
     return replace(target, ci_low=None, ci_high=None, verdict="inconclusive", difference=difference)
 
 
+def _still(notes: list[Note]) -> list[Note]:
+    """Those that hold whatever the probabilities. Advice on weights and intervals would mislead."""
+    return [
+        note
+        for note in notes
+        if note.code in ("held_out", "in_sample", "unfinished_episodes", "tables_skipped")
+    ]
+
+
+def _without_verdict(estimate: Estimate, target: TargetValue) -> Estimate:
+    unknown = pl.lit(None, pl.Float64)
+    states, actions = (
+        None if table is None else table.with_columns(ci_low=unknown, ci_high=unknown)
+        for table in (estimate.states, estimate.actions)
+    )
+    return replace(
+        estimate, target=_withheld(target), states=states, actions=actions, notes=_still(estimate.notes)
+    )
+
+
 def _without_winner(compared: Comparison) -> Comparison:
     targets = [
         replace(_withheld(target), shortfall=target.shortfall and Value(target.shortfall.value, None, None))
         for target in compared.targets
     ]
-    return replace(compared, targets=targets, winner=None)
+    return replace(compared, targets=targets, winner=None, notes=_still(compared.notes))
 
 
 def _cumulative(stretches: Cells) -> Cells:

@@ -16,6 +16,10 @@ from mclog.wording import counted, printable
 MOST_FILES, MOST_NOTES, MOST_ROWS = 10, 12, 10
 # Names in a log may be of any length, and a page may not.
 _MOST_CHARACTERS = 2000
+_MORE_DATA = (
+    "To settle the question, log more: an interval half as wide takes about four times the episodes. "
+    "The closer the logging policy is to a target, the more each episode counts for it."
+)
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 _STYLE = f"""
 body {{ margin: 0 auto; max-width: {2 * WIDTH + 60}px; padding: 24px 16px 48px; color: {INK};
@@ -87,6 +91,7 @@ def _inline(chart: Chart, number: int) -> str:
 
 
 def _colour(report: Report) -> str:
+    """INK where the question is open."""
     if not report.check.trusted:
         return VERDICTS["worse"]
     if report.comparison:
@@ -116,7 +121,7 @@ def _sections(report: Report) -> Iterator[str]:
         "Curves that have levelled off and agree are a good sign. A late jump is one heavy episode, and a "
         "lasting gap between ordinary and weighted is weight that the log has not seen."
         if targets
-        else "A curve that keeps drifting means that the policy or its world changed during the log."
+        else "A curve that leaves its earlier intervals suggests that something changed during the log."
     )
     if len(targets) < len(check.targets):
         yield _aside(f"Shown for the {len(targets)} highest of {counted(len(check.targets), 'target')}.")
@@ -143,6 +148,10 @@ def _sections(report: Report) -> Iterator[str]:
     if targets:
         yield "<h2>What to log next</h2>"
         yield "".join(_blocks(target.coverage_blocks(MOST_ROWS)) for target in targets)
+        if not check.trusted:
+            yield _blocks(["Before all else, log the probability with which each action is drawn."])
+        elif _colour(report) == INK:
+            yield _blocks([_MORE_DATA])
 
     yield "<h2>Checks of the log</h2>"
     skipped = [note.message for note in report.estimate.notes if note.code == "tables_skipped"]

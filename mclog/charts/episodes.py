@@ -78,7 +78,7 @@ def settling_chart(report: Report, target: int | None) -> Chart:
         .mark_line(clip=True, strokeWidth=1.8)
         .encode(x=x, y=y, color=_colours(colours, "stroke")),
     ]
-    subtitle = f"{_name(report, target)}, with its {report.estimate.interval_name}"
+    subtitle = _name(report, target) + (f", with its {report.estimate.interval_name}" if band else "")
     return panel(layers, "How the estimates settle", subtitle, _HEIGHT)
 
 

@@ -48,15 +48,18 @@ def value_charts(result: Estimate | Comparison, name: str = "target policy") -> 
         interval = f"Paired {result.interval_name}"
     rows = [Row(n, value, LOGGED if value is result.behavior else TARGET) for n, value in policies]
     gains = [Row(n, v.difference, VERDICTS[v.verdict]) for n, v in policies if isinstance(v, TargetValue)]
+    resolution = resolution_of([result.behavior, *(row.value for row in rows + gains)])
     height = _ROW_HEIGHT * len(rows)
     subtitle = f"Mean return an episode, with its {result.interval_name}"
-    charts = [panel(_rows(rows, result.behavior.value, ""), "Value of each policy", subtitle, height)]
+    charts = [
+        panel(_rows(rows, result.behavior.value, resolution, ""), "Value of each policy", subtitle, height)
+    ]
     if gains:
         title, subtitle = (
             "Difference from the logging policy",
             f"Better if right of the mark at 0. {interval}",
         )
-        charts.append(panel(_rows(gains, 0.0, "+"), title, subtitle, height))
+        charts.append(panel(_rows(gains, 0.0, resolution, "+"), title, subtitle, height))
     return charts
 
 
@@ -80,10 +83,10 @@ def interval_marks(values: Sequence[Value], domain: tuple[float, float], axis: a
     ]
 
 
-def _rows(rows: Sequence[Row], reference: float | None, sign: str) -> list[Chart]:
+def _rows(rows: Sequence[Row], reference: float | None, resolution: float | None, sign: str) -> list[Chart]:
     values = [row.value for row in rows]
     domain = padded([reference, *(end for v in values for end in (v.value, v.ci_low, v.ci_high))])
-    resolution, axis = resolution_of(values), number_axis(None, domain, grid=False, tickColor=LOGGED)
+    axis = number_axis(None, domain, grid=False, tickColor=LOGGED)
     colour = alt.Color("row:O", legend=None).scale(
         domain=list(range(len(rows))), range=[r.colour for r in rows]
     )

@@ -6,7 +6,19 @@ import altair as alt
 import polars as pl
 
 from mclog.charts.intervals import interval_marks
-from mclog.charts.style import INK, WIDTH, Chart, base, exact, label, named_axis, number_axis, padded, panel
+from mclog.charts.style import (
+    INK,
+    MUTED,
+    WIDTH,
+    Chart,
+    base,
+    exact,
+    label,
+    named_axis,
+    number_axis,
+    padded,
+    panel,
+)
 from mclog.results.values import Value
 
 MOST_BARS, BARS_A_PANEL = 40, 20
@@ -64,13 +76,17 @@ def _bars(
     values: Sequence[Value], actions: Sequence[str], domain: tuple[float, float], axis: alt.Axis
 ) -> list[Chart]:
     y, x_axis = alt.Y("row:O", axis=axis), number_axis(None, domain)
+    x = alt.X("x:Q", scale=exact(domain), axis=x_axis)
     data = base(
         {"row": row, "x": value.value, "action": action}
         for row, (value, action) in enumerate(zip(values, actions, strict=True))
     )
+    # With neither a bar nor a line, a row would look like one with no evidence.
+    zeros = ({"row": row, "x": 0} for row, value in enumerate(values) if value == Value(0, None, None))
     spans, arrows = interval_marks(values, domain, x_axis)
     return [
-        data.mark_bar(color="#9dc3ec", size=13).encode(x=alt.X("x:Q", scale=exact(domain), axis=x_axis), y=y),
+        data.mark_bar(color="#9dc3ec", size=13).encode(x=x, y=y),
+        base(zeros).mark_text(align="left", dx=4, color=MUTED).encode(x=x, y=y, text=alt.value("0")),
         spans.encode(y=y, color=alt.value(INK)),
         arrows.encode(y=y, color=alt.value(INK), size=alt.value(30)),
         data.mark_text(align="left", dx=8).encode(x=alt.value("width"), y=y, text="action:N"),

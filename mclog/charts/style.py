@@ -70,7 +70,8 @@ def padded(numbers: Iterable[float | None], share: float = 0.08) -> tuple[float,
 
 def number_axis(title: str | None, domain: tuple[float, float], **more: Any) -> alt.Axis:
     size = max(map(abs, domain))
-    options: dict[str, Any] = {"tickCount": 5} | ({} if 1e-4 < size < 1e7 else {"format": ".4~g"})
+    digits = 3 + min(12, int(math.log10(size / (domain[1] - domain[0] or size or 1) + 1)))
+    options: dict[str, Any] = {"tickCount": 5} | ({} if 1e-4 < size < 1e7 else {"format": f".{digits}~g"})
     return alt.Axis(title=title, **options | more)
 
 

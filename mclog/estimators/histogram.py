@@ -30,7 +30,8 @@ class Bins(NamedTuple):
 
         Otherwise the ranges are of one width, but the outermost also take in any far outliers.
         """
-        if len(self.low) <= most and (self.low == self.high).all():
+        spaced = self.high[-1] - self.low[0] <= most * np.diff(self.low).min(initial=np.inf)
+        if (spaced or len(self.low) <= most / 4) and (self.low == self.high).all():
             return np.arange(len(self.low)), self.low, self.high
         first, last = self.quantile(0.001), self.quantile(0.999)
         if first == last or self.high[-1] - self.low[0] < 2 * (last - first):

@@ -15,8 +15,8 @@ ROWS_SHOWN = 5
 
 def percent(share: float) -> str:
     """Two digits or more, and never a round 0% or 100% for what is not."""
-    if 0 < share < 1e-4 or 0.999 < share < 1 - 1e-9:
-        return "under 0.01%" if share < 0.5 else "over 99.9%"
+    if 0 < share < 1e-6 or 0.999 < share < 1 - 1e-9:
+        return "<0.0001%" if share < 0.5 else "over 99.9%"
     return f"{100 * share:.{2 if share < 0.1 else 3}g}%"
 
 

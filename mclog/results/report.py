@@ -45,13 +45,15 @@ class Report(Result):
     @property
     def verdict(self) -> str:
         """The answer, in a sentence."""
-        if not self.check.trusted:
+        if not self.check.trusted and self.estimate.target:
             return "There is no verdict: the logged probabilities cannot be trusted."
         if self.comparison:
             return self.comparison.conclusion()
         if self.estimate.target is None:
             value = self.estimate.behavior
-            return f"The logging policy is worth {figure(value.value, resolution_of([value]))} an episode."
+            doubt = "" if self.check.trusted else ", but its logged probabilities cannot be trusted"
+            worth = figure(value.value, resolution_of([value]))
+            return f"The logging policy is worth {worth} an episode{doubt}."
         return verdict_sentence(self.estimate.target).split(". ")[0].removesuffix(".") + "."
 
     def grounds(self) -> str:
@@ -77,8 +79,8 @@ class Report(Result):
             return f"No logged episode could have come from {name}."
         resolution = resolution_of([estimate.behavior, target, gain])
         return (
-            f"{name} is estimated at {figure(target.value, resolution)} an episode, against "
-            f"{figure(estimate.behavior.value, resolution)}: a difference of "
+            f"{name} earns about {figure(target.value, resolution)} an episode, against "
+            f"{figure(estimate.behavior.value, resolution)} for the logging policy. The difference is "
             f"{figure(gain.value, resolution, '+')} ({estimate.interval_name}: "
             f"{span(gain.ci_low, gain.ci_high, resolution)})."
         )

@@ -180,3 +180,21 @@ def test_merged_histograms_equal_the_whole(centre, spread):
     places, low, high = whole.bins().ranges(40)
     assert len(low) <= 42
     assert (low[places] <= whole.bins().low).all() and (whole.bins().high <= high[places]).all()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_damaged_rows_give_a_result_and_never_an_error(seed, tmp_path):
+    rng, junk = np.random.default_rng(seed), ["", "nan", "inf", "-1", "0", "1", "1e308", "1e-320", "x", "7"]
+    for _ in range(25):
+        header, *rows = [line.split(",") for line in SOUND.splitlines()]
+        for _ in range(rng.integers(1, 4)):
+            rows[rng.integers(len(rows))][rng.integers(len(header))] = rng.choice(junk)
+        (path := tmp_path / "log.csv").write_text("\n".join(map(",".join, [header, *rows])))
+        target = [None, "uniform", {"A": "go", "B": "stop"}][rng.integers(3)]
+        result = mclog.check(path, target=target)
+        json.dumps(result.to_dict(), allow_nan=False)
+        try:
+            mclog.estimate(path, target=target)
+        except mclog.MclogError:
+            assert not result.trusted
+        assert result.conclusion() in repr(result)

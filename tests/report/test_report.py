@@ -82,6 +82,25 @@ def test_wrong_probabilities_leave_no_verdict(count):
         )
 
 
+def test_a_report_finds_what_check_finds_among_states_that_it_skips(monkeypatch, tiny_batches, tmp_path):
+    for module in ("draws", "reporting"):
+        monkeypatch.setattr(f"mclog.analyses.{module}.SAMPLED_ROWS", 1000)
+    log = logs.shifted(logs.continuous(np.random.default_rng(1)))
+    log.write_parquet(path := tmp_path / "log.parquet", row_group_size=250)
+    (problem,) = mclog.report(path).check.problems
+    assert "where state[" in problem.first
+    assert [problem] == mclog.check(path).problems
+
+
+def test_the_logging_policys_value_stands_without_its_probabilities():
+    log = pl.DataFrame({"action": [0, 1], "reward": [1.0, 3.0], "behavior_prob": 1.0})
+    verdict = mclog.report(log, bandit=True).verdict
+    assert (
+        verdict
+        == "The logging policy is worth 2.00 an episode, but its logged probabilities cannot be trusted."
+    )
+
+
 def test_the_page_holds_the_command_that_makes_it_again(tmp_path):
     page = tmp_path / "my page.html"
     options = {"gamma": 0.9, "return_range": (-1, 1), "bins": {"player_sum": [15, 18]}, "tables": False}

@@ -8,11 +8,11 @@ import numpy as np
 from llvmlite import ir
 from numba import njit, types
 from numba.core.caching import FunctionCache
-from numba.core.runtime import rtsys
+from numba.core.runtime.nrt import rtsys
 from numba.extending import intrinsic, overload, register_jitable
 
 
-class _QuickCache(FunctionCache):  # type: ignore[misc]
+class _QuickCache(FunctionCache):
     """numba's own cache first imports all that compiling could need, scipy too. Loading needs none of it."""
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
@@ -26,7 +26,7 @@ class _QuickCache(FunctionCache):  # type: ignore[misc]
 
 
 def compile_kernel(function: Callable[..., Any]) -> Any:
-    dispatcher = njit(nogil=True, error_model="numpy")(function)
+    dispatcher: Any = njit(nogil=True, error_model="numpy")(function)
     with suppress(RuntimeError):  # numba found no writable folder
         dispatcher._cache = _QuickCache(function)
     return dispatcher
@@ -49,7 +49,7 @@ def _hint(context: Any, address: Any) -> Any:
 
 
 def implement_prefetch(prefetch: Callable[..., None]) -> None:
-    hint = intrinsic(_hint)
+    hint: Any = intrinsic(_hint)
 
     def compiled(array, index):  # type: ignore[no-untyped-def]
         start = np.intp(array.ctypes.data) + index * array.itemsize

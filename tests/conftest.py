@@ -9,6 +9,6 @@ def tiny_batches(monkeypatch):
     monkeypatch.setattr("mclog.log.passes.TASK_ROWS", (20, 40))
     monkeypatch.setattr("mclog.log.passes.BUCKET_ROWS", 50)
     monkeypatch.setattr("mclog.log.passes.BATCH_ROWS", 11)
-    monkeypatch.setattr("mclog.log.passes._SAMPLES_A_BUCKET", 10)
+    monkeypatch.setattr("mclog.log.passes.SAMPLES_A_BUCKET", 10)
     monkeypatch.setattr("mclog.log.workers.SORT_IN_MEMORY", 2000)
     monkeypatch.setattr("mclog.tables.parquet.FRAME_ROWS", 13)

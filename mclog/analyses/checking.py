@@ -15,9 +15,9 @@ from mclog.analyses.profile import Lengths, Profile, Weights
 from mclog.analyses.tally import Collector, Tally
 from mclog.errors import MclogError, UsageError
 from mclog.estimators.cells import effective_size, mean_weight
-from mclog.log.intake import Intake, S
+from mclog.log.intake import Intake
 from mclog.log.layout import Needs
-from mclog.log.log import Log, View
+from mclog.log.log import Log
 from mclog.policies.choice import Choice
 from mclog.results.check import Check, Endings, EpisodeLengths, Finding, HeavyEpisode, TargetCheck
 from mclog.results.values import Note, finite
@@ -53,18 +53,12 @@ class _Examined(Log):
         super().__init__(log.source, log.reading, log.workers)
         self.intake: Intake[Any] | None = None
 
-    def view(self, needs: Needs) -> View:
-        view = super().view(needs)
-        view.reduce = partial(self._reduce, view)  # type: ignore[method-assign]
-        return view
-
-    def _reduce(self, view: View, make: Callable[[], S], *, sequential: bool = False) -> Intake[S]:
-        self.intake = intake = view.examine(make, sequential=sequential)
+    def admit(self, intake: Intake[Any]) -> None:
+        self.intake = intake
         if intake.problems.found and not (
             isinstance(intake.summary, Tally) and intake.summary["lengths"].episodes
         ):
             raise _NothingToScore
-        return intake
 
 
 class _NothingToScore(Exception):

@@ -7,15 +7,13 @@ import polars as pl
 
 from mclog.analyses.evaluation import Scored
 from mclog.analyses.tables import ranks
-from mclog.analyses.visits import Visits
+from mclog.analyses.visits import Visits, unlogged_mass
 from mclog.compiled import Floats, Ints
 from mclog.log.codes import Codes, PairCodes
 from mclog.policies.targets import FunctionTarget, TableTarget, Target, UniformTarget
 from mclog.results.check import Coverage, Gap, ThinPair
 
 MOST_GAPS, MOST_ACTIONS = 10, 5
-# Less of a state's probability than this may be rounding.
-_ROUNDING = 0.005
 # An action is thinly logged if the target takes it so many times as often.
 THIN_RATIO = 4
 
@@ -30,8 +28,7 @@ def coverage(scored: Scored, number: int) -> Coverage | None:
     if chances is None:
         return None
     chances = chances[: codes.pairs.count]
-    mass = 1 - np.bincount(codes.state_of_pair, chances)
-    mass[mass <= _ROUNDING] = 0
+    mass = unlogged_mass(chances, codes)
     counts = visits.states.cells["visits"][: len(mass)]
     shares, lacking = mass * counts / counts.sum(), np.flatnonzero(mass)
     gaps = []

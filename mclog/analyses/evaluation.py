@@ -74,7 +74,7 @@ class Evaluation:
         self.splits: list[Split] = []
         self.learned_here: list[str] = []
         if learned := [(choice.name, choice.provenance) for choice in choices if choice.provenance]:
-            fingerprint = self.view.reduce(Fingerprint).summary
+            fingerprint = choices[0].fingerprint or self.view.reduce(Fingerprint).summary
             for name, provenance in learned:
                 if provenance.log == fingerprint.log:
                     self.learned_here.append(name)

@@ -12,12 +12,13 @@ from mclog.analyses.experience import Atlas
 from mclog.analyses.scores import Ends, Scores
 from mclog.analyses.tally import Collector, Sweep, Tally
 from mclog.analyses.values import BEHAVIOR
-from mclog.compiled import Floats
+from mclog.compiled import Floats, Ints
 from mclog.estimators.doubt import Doubt, Sensitivity
 from mclog.estimators.intervals import Interval, student_quantile
 from mclog.estimators.model import Model, Policy, Solved
 from mclog.estimators.reach import Limits
 from mclog.estimators.residuals import SIGNS, Residuals, Terms
+from mclog.log.batch import Batch
 from mclog.log.codes import Recoding
 from mclog.policies.targets import ColumnTarget, Target
 from mclog.results.page import figure, span
@@ -43,7 +44,7 @@ class Errors:
         self.covariance = np.zeros((len(terms) + 1, len(terms) + 1))
 
     @cached_property
-    def _read_pairs(self) -> Any:
+    def _read_pairs(self) -> Callable[[Batch], Ints]:
         return self.atlas.reader()
 
     def add(self, sweep: Sweep) -> None:
@@ -125,12 +126,13 @@ class Modelled:
         ]
 
     def point(self, policy: int) -> float:
-        """NaN where it would be the sum around a loop."""
+        """NaN where it would be the sum around a loop, or nothing but a guess."""
         scores = self.counted.scores
         if policy == BEHAVIOR:
             return scores.point(policy)
         sensitivity = self.counted.sensitivities[policy]
-        return np.nan if sensitivity.endless(scores.values.reach.longest) else sensitivity.solved.value
+        void = sensitivity.solved.baseless or sensitivity.endless(scores.values.reach.longest)
+        return np.nan if void else sensitivity.solved.value
 
     def ends(self, policy: int, level: float) -> Ends:
         scores = self.counted.scores
@@ -155,6 +157,10 @@ class Modelled:
     def failure(self, target: int, name: str) -> Note | None:
         """Why the model's value of this target cannot be the answer."""
         scores, markov = self.counted.scores, self.doubts[target].markov
+        if self.doubts[target].solved.baseless:
+            return Note(
+                "no_model", f"No first action of {name} was ever logged in its state, so the model gives no value."
+            )
         if np.isnan(value := self.point(target)):
             return Note(
                 "model_endless",
@@ -188,13 +194,14 @@ class Modelled:
             )
 
     def tables(self) -> list[tuple[Floats, Interval]]:
-        """The first target's v and q, by the codes of the first pass."""
+        """The first target's v and q, by the codes of the first pass. A v that is all guess is NaN."""
         atlas, doubt, scores = self.counted.atlas, self.doubts[0], self.counted.scores
         unknown = np.nan if np.isnan(scores.ends(BEHAVIOR, scores.level)[0]) else 0.0
+        v, q = doubt.solved.tables
         return [
             (values[rows], Interval(low[rows] + unknown, high[rows] + unknown))
             for values, (low, high), rows in zip(
-                doubt.solved.tables,
+                (np.where(doubt.solved.unknown == 1, np.nan, v), q),
                 doubt.table_intervals(scores.level),
                 (atlas.ranks, atlas.places),
                 strict=True,

@@ -87,8 +87,8 @@ def _open_interval(scores: Scores, target: int, name: str) -> Iterator[Note]:
 def model_suggestion(codes: PairCodes, scores: Scores, targets: range) -> Iterator[Note]:
     """Where weights have spoiled an interval, and states repeat enough to count a model."""
     reach, usual = scores.values.reach, scores.value(BEHAVIOR).width
-    size = max(codes.pairs.count, codes.states.count)
-    if not (codes.states.count and usual and reach.longest > 1 and reach.steps >= REPEATS * size):
+    repeat = codes.states.count and 0 < REPEATS * codes.pairs.count <= reach.steps
+    if not (repeat and usual and reach.longest > 1):
         return
     widths = [scores.value(target).width for target in targets if not scores.impossible(target)]
     if any(width is None or width > WIDE * usual for width in widths):

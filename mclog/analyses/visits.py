@@ -134,10 +134,13 @@ class Visits:
 
     def unlogged_mass(self, codes: PairCodes) -> Floats | None:
         """For each state, the target's probability of actions that were never logged there."""
-        if self.chances is None:
-            return None
-        mass = 1 - np.bincount(codes.state_of_pair, self.chances[: codes.pairs.count], codes.state_count)
-        return np.where(mass > 0.005, mass, 0.0)  # less may be rounding
+        return None if self.chances is None else unlogged_mass(self.chances, codes)
+
+
+def unlogged_mass(chances: Floats, codes: PairCodes) -> Floats:
+    """For each state, the probability that the chances of its logged pairs leave over."""
+    mass = 1 - np.bincount(codes.state_of_pair, chances[: codes.pairs.count], codes.state_count)
+    return np.where(mass > 0.005, mass, 0.0)  # less may be rounding
 
 
 def _continuous(labels: Codes) -> bool:

@@ -1,5 +1,7 @@
 """Dense codes for (parent code, 64-bit value), numbered in order of first appearance."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -9,18 +11,20 @@ from mclog.compiled import Ints, kernel, prefetch, subroutine, unsigned
 _SLOT = np.dtype([("value", np.int64), ("parent", np.int32), ("code", np.int32)])
 _Slots = NDArray[np.void]
 _Grid = NDArray[np.int32]
+# Uncompiled, only numpy's integers wrap around as compiled ones do.
+_Word = np.int64 | Any
 _MOST_PLACES = 1 << 22
 _AHEAD = 16
 
 
 @subroutine
-def _home(slots: _Slots, parent: int, value: int) -> int:
+def _home(slots: _Slots, parent: _Word, value: _Word) -> Any:
     mixed = (value ^ (value >> 32)) * np.int64(-0x61C8864680B583EB) + parent * np.int64(-0x3E56E0DE5C6A4E25)
     return (mixed >> 32) & (len(slots) - 1)
 
 
 @subroutine
-def _find(slots: _Slots, parent: int, value: int) -> int:
+def _find(slots: _Slots, parent: _Word, value: _Word) -> int:
     """The slot that holds the key, or else the free one where it belongs."""
     at = _home(slots, parent, value)
     while slots[at]["code"] and (slots[at]["value"] != value or slots[at]["parent"] != parent):

@@ -34,8 +34,8 @@ class Sensitivity:
         np.divide(by_stage.T, self.occupancy[:, None], out=share, where=self.occupancy[:, None] > 0)
         ahead = (share[model.state] * (model.moves @ later)).sum(axis=1)
         onward = model.gamma * model.visits / np.maximum(model.followed, 1)
-        self.q = model.reward + model.gamma * ahead
-        advantage = self.q - model.by_state(solved.filled * self.q)[model.state]
+        q = model.reward + model.gamma * ahead
+        advantage = q - model.by_state(solved.filled * q)[model.state]
         self.terms = Terms(
             *(model.state, model.reward, onward, onward * ahead, self.weight),
             advantage=np.where(solved.kept, self.weight * advantage, 0.0),
@@ -83,7 +83,7 @@ class Doubt:
     @cached_property
     def _surprises(self) -> Floats:
         """How far below and above its mean each pair's next outcome could fall."""
-        q, value, limits = self.sensitivity.q, self.solved.value, self.limits
+        q, value, limits = self.solved.tables[1], self.solved.value, self.limits
         extremes = np.array([-self.residuals.low, self.residuals.high])
         if limits.given:
             extremes = np.maximum(extremes, [value - limits.low, limits.high - value])

@@ -105,6 +105,11 @@ class Solved:
     def value(self) -> float:
         return float(self.model.start @ self.tables[0])
 
+    @property
+    def baseless(self) -> bool:
+        """Whether the log lacks every action that the policy could start with."""
+        return not self.model.start @ self.model.by_state(self.given)
+
     def controls(self, stages: int) -> tuple[Floats, Floats]:
         """q and v for doubly robust, a row a stage. v is exactly π's mean of q, whatever the model lacks."""
         model, steps = self.model, np.arange(self.model.limit or 1)

@@ -88,7 +88,7 @@ class Residuals:
 
     def __init__(self, terms: Terms) -> None:
         # Where outcomes are certain, residuals are rounding, which may follow any pattern.
-        self.rounding = 1e-9 * float(max(np.abs(terms.later).max(), np.abs(terms.reward).max()))
+        self.rounding = 1e-9 * np.maximum(np.abs(terms.later).max(), np.abs(terms.reward).max())
         pairs = len(terms.state)
         self.histories = Histories(pairs, terms.limit, self.rounding)
         self.sums, self.products = np.zeros((pairs, 1 + 2 * _SIGNS)), np.zeros((2, _SIGNS))

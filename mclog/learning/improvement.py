@@ -53,7 +53,8 @@ def improvement(
     holdout, notes = None, list(learned.notes)
     if split.holdout:
         written = replace(load_policy(policy), name=output or "the learned policy")
-        holdout, _ = estimation(log, [choose_table(log, written)], settings, Wishes(), {})
+        choice = replace(choose_table(log, written), fingerprint=lesson.fingerprint)
+        holdout, _ = estimation(log, [choice], settings, Wishes(), {})
     elif lesson.census.unfinished and log.reading.get("unfinished") != "keep":
         notes.append(
             Note("unfinished_episodes", f"Unfinished episodes are left out: {lesson.census.unfinished:,}.")

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Generic, Protocol, Self, TypeVar
+from typing import Any, Generic, Protocol, Self, TypeVar
 
 import numpy as np
 import polars as pl
@@ -133,6 +133,10 @@ class Intake(Generic[S]):
         self.doubts.merge(other.doubts)
         self.seen.merge(other.seen)
         self.edges += other.edges
+
+    def __getstate__(self) -> dict[str, Any]:
+        # What comes back from a worker is only merged, and `make` may hold a large policy.
+        return {name: value for name, value in vars(self).items() if name not in ("layout", "make")}
 
     def settle(self) -> None:
         """Draw the conclusions that need the whole log."""

@@ -125,10 +125,9 @@ class Layout:
         states = flat_states([raw[name] for name in self.roles.columns.get("state", ())])
         return binned(states, self.bins) if self.bins else states
 
-    def canonical(self, raw: pl.DataFrame, first_row: int, first_episode: int) -> pl.DataFrame:
+    def canonical(self, raw: pl.DataFrame, rows: Ints, first_episode: int) -> pl.DataFrame:
         """Rename, flatten and number rows. Nothing here depends on their order, where the log has ids."""
-        rows = np.arange(first_row, first_row + raw.height)
-        columns = [pl.Series(ROW, rows), self._ids(raw, rows, first_episode).alias("episode")]
+        columns = [pl.Series(ROW, rows), self.ids(raw, rows, first_episode)]
         plain = {name: raw[source] for name, source in self.sources.items()}
         if "step" in plain:
             plain["step"] = _as_steps(plain["step"])
@@ -143,9 +142,15 @@ class Layout:
         ]
         return pl.DataFrame(columns)
 
-    def _ids(self, raw: pl.DataFrame, rows: Ints, first_episode: int) -> pl.Series:
+    @property
+    def id_columns(self) -> list[str]:
+        """The log's columns that `ids` reads. A bandit's rows need one only to be counted."""
+        flags = list(dict.fromkeys(self.roles[flag] for flag in self.flags))
+        return self.roles.columns.get("episode") or flags or [self.sources["reward"]]
+
+    def ids(self, raw: pl.DataFrame, rows: Ints, first_episode: int) -> pl.Series:
         if self.reading.get("bandit"):
-            return pl.Series(rows)
+            return pl.Series("episode", rows)
         if "episode" in self.roles:
             ids = [raw[name] for name in self.roles.columns["episode"]]
             ids = [part.cast(pl.String) if part.dtype in (pl.Categorical, pl.Enum) else part for part in ids]
@@ -156,7 +161,7 @@ class Layout:
             ids = [pl.Series("episode", first_episode + np.cumsum(ends) - ends)]
         if self.reading.get("ids_per_file") and len(self.files) > 1:
             ids.insert(0, pl.Series("file number", self.file_of(rows) + 1))
-        return ids[0] if len(ids) == 1 else pl.DataFrame(ids).to_struct()
+        return (ids[0] if len(ids) == 1 else pl.DataFrame(ids).to_struct()).alias("episode")
 
 
 def _as_steps(steps: pl.Series) -> pl.Series:

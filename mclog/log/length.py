@@ -7,7 +7,7 @@ from functools import partial
 from mclog.errors import MclogError
 from mclog.log.ids import stable_keys
 from mclog.log.layout import Layout
-from mclog.log.passes import Piece, Task, frames_of, tasks_of
+from mclog.log.passes import Piece, Task, ids_of, tasks_of
 from mclog.log.workers import Workers
 from mclog.wording import shown
 
@@ -37,7 +37,7 @@ def refuse_long_episodes(layout: Layout, pieces: Sequence[Piece], workers: Worke
 
 def _commonest(layout: Layout, task: Task) -> dict[tuple[int, str], int]:
     """The commonest ids of a task's first frame, as (key, name), with their likely rows in the whole task."""
-    ids = next(frames_of(layout, task))["episode"]
+    ids = next(ids_of(layout, task))
     scale = sum(piece.part.rows for piece in task) / len(ids)
     top = ids.value_counts(sort=True, name="rows").head(_SUSPECTS_A_TASK)
     found = zip(stable_keys(top["episode"]).tolist(), top["episode"].to_list(), top["rows"], strict=True)
@@ -46,7 +46,6 @@ def _commonest(layout: Layout, task: Task) -> dict[tuple[int, str], int]:
 
 def _rows_of(layout: Layout, suspects: list[tuple[int, str]], task: Task) -> dict[str, int]:
     rows = Counter[str]()
-    for frame in frames_of(layout, task):
-        keys = stable_keys(frame["episode"])
+    for keys in map(stable_keys, ids_of(layout, task)):
         rows.update({name: int((keys == key).sum()) for key, name in suspects})
     return dict(rows)

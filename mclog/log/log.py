@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import polars as pl
 
@@ -86,6 +86,12 @@ class Log:
             )
         return View(self, Roles(roles.log, roles.present, columns, twins), needs)
 
+    def admit(self, intake: Intake[Any]) -> None:
+        """Refuse the log if a pass found faults in it."""
+        if problems := intake.problems.listed():
+            more = " `mclog check` lists the log's other problems." if len(problems) > 1 else ""
+            raise MclogError(problems[0].message + more)
+
 
 @contextmanager
 def open_log(source: object, reading: Reading, scheduler: object = None) -> Iterator[Log]:
@@ -145,10 +151,7 @@ class View:
 
     def reduce(self, make: Callable[[], S], *, sequential: bool = False) -> Intake[S]:
         """Reduce the log to a summary, or refuse it. `make` may be called again, to start afresh."""
-        intake = self.examine(make, sequential=sequential)
-        if problems := intake.problems.listed():
-            more = " `mclog check` lists the log's other problems." if len(problems) > 1 else ""
-            raise MclogError(problems[0].message + more)
+        self.log.admit(intake := self.examine(make, sequential=sequential))
         return intake
 
     def _survey(self, measure: Callable[[Iterator[pl.DataFrame]], R]) -> list[R]:

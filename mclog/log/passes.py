@@ -3,12 +3,16 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import starmap
 from typing import Generic, NamedTuple
 
+import numpy as np
 import polars as pl
 
+from mclog.compiled import Ints
 from mclog.log.intake import Intake, S
-from mclog.log.layout import ROW, Layout
+from mclog.log.layout import Layout
+from mclog.log.ordering import dealt, sorted_slices
 from mclog.log.stitching import FEWEST_ROWS, detached, whole_runs
 from mclog.log.workers import Workers, stop_if_cancelled
 from mclog.progress import announce
@@ -16,7 +20,7 @@ from mclog.tables.source import Part
 
 # Tasks depend on the log alone, not on the number of cores, so that every machine adds in the same order.
 TASK_ROWS = (500_000, 4_000_000)
-BUCKET_ROWS = 1_000_000
+BUCKET_ROWS, SAMPLES_A_BUCKET = 1_000_000, 200
 BATCH_ROWS = 250_000
 
 
@@ -42,11 +46,23 @@ def tasks_of(pieces: Sequence[Piece], most: int = TASK_ROWS[1]) -> list[Task]:
 
 
 def frames_of(layout: Layout, task: Task) -> Iterator[pl.DataFrame]:
+    return starmap(layout.canonical, _numbered(layout, task))
+
+
+def ids_of(layout: Layout, task: Task) -> Iterator[pl.Series]:
+    """The `episode` column of those frames, with no other decoded."""
+    return starmap(layout.ids, _numbered(layout, task, layout.id_columns))
+
+
+def _numbered(
+    layout: Layout, task: Task, columns: Sequence[str] | None = None
+) -> Iterator[tuple[pl.DataFrame, Ints, int]]:
+    """The log's own frames, each with the numbers of its rows and of its first episode."""
     counts_episodes = "episode" not in layout.roles and bool(layout.flags)
     for part, row, episode in task:
-        for raw in part.frames():
+        for raw in part.frames(columns):
             stop_if_cancelled()
-            yield layout.canonical(raw, row, episode)
+            yield raw, np.arange(row, row + raw.height), episode
             row += raw.height
             episode += int(layout.ends(raw).sum()) if counts_episodes else 0
 
@@ -77,8 +93,9 @@ class Pass(Generic[S]):
         """Deal the rows into ranges of ids, and sort each range on its own."""
         layout, tasks = self.layout, tasks_of(pieces, BUCKET_ROWS * 2)
         samples: list[pl.Series] = []
-        self.workers.each(partial(_sample_ids, layout), tasks, samples.append, "Sampling")
-        bounds = pl.concat(samples).sort().gather_every(_SAMPLES_A_BUCKET, _SAMPLES_A_BUCKET).unique().sort()
+        sample = partial(_sample_ids, layout, BUCKET_ROWS // SAMPLES_A_BUCKET)
+        self.workers.each(sample, tasks, samples.append, "Sampling")
+        bounds = pl.concat(samples).sort().gather_every(SAMPLES_A_BUCKET, SAMPLES_A_BUCKET).unique().sort()
         with self.workers.regroup(partial(_deal, layout, bounds), tasks) as buckets:
             if self.sequential:
                 frames = (frame for bucket in buckets for frame in _sorted_frames(layout, bucket))
@@ -121,32 +138,21 @@ def _take_bucket(layout: Layout, make: Callable[[], S], parts: Sequence[Part]) -
     return _take(layout, make, True, _sorted_frames(layout, parts))
 
 
-_SAMPLES_A_BUCKET = 200
-
-
-def _sample_ids(layout: Layout, task: Task) -> pl.Series:
-    stride = max(BUCKET_ROWS // _SAMPLES_A_BUCKET, 1)
-    frames = (f.select("episode").gather_every(stride, -f[ROW][0] % stride) for f in frames_of(layout, task))
-    return pl.concat(map(detached, frames))["episode"]
+def _sample_ids(layout: Layout, stride: int, task: Task) -> pl.Series:
+    samples, row = [], task[0].first_row
+    for ids in ids_of(layout, task):
+        samples.append(detached(ids.gather_every(stride, -row % stride).to_frame()))
+        row += len(ids)
+    return pl.concat(samples)["episode"]
 
 
 def _deal(layout: Layout, bounds: pl.Series, task: Task) -> dict[int, pl.DataFrame]:
-    pieces: dict[int, list[pl.DataFrame]] = {}
-    for frame in frames_of(layout, task):
-        if not len(bounds):
-            pieces.setdefault(0, []).append(frame)
-            continue
-        buckets = bounds.search_sorted(frame["episode"], "right").alias("bucket")
-        for (bucket,), rows in (
-            frame.with_columns(buckets).partition_by("bucket", as_dict=True, include_key=False).items()
-        ):
-            pieces.setdefault(bucket, []).append(rows)
-    return {bucket: pl.concat(pieces.pop(bucket), rechunk=True) for bucket in list(pieces)}
+    return dealt(frames_of(layout, task), bounds)
 
 
 def _sorted_frames(layout: Layout, parts: Sequence[Part]) -> Iterator[pl.DataFrame]:
     rows = pl.concat([frame for part in parts for frame in part.frames()], rechunk=True)
-    rows = rows.sort([name for name in ("episode", layout.order, ROW) if name], nulls_last=True)
-    for frame in whole_runs(rows.iter_slices(BATCH_ROWS)):
+    keys = ["episode", layout.order] if layout.order else ["episode"]
+    for frame in whole_runs(sorted_slices(rows, keys, BATCH_ROWS)):
         stop_if_cancelled()
         yield frame

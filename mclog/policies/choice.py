@@ -13,7 +13,7 @@ from mclog.log.log import Log, View
 from mclog.log.roles import matching, option
 from mclog.options import Reading
 from mclog.policies.counted import counted_policy, logged_actions
-from mclog.policies.provenance import Provenance, read_provenance
+from mclog.policies.provenance import Fingerprint, Provenance, read_provenance
 from mclog.policies.table import PolicyFile, load_policy
 from mclog.policies.targets import ColumnTarget, FunctionTarget, TableTarget, Target, UniformTarget
 
@@ -29,6 +29,8 @@ class Choice:
     bind: Callable[[View], Target]
     paths: list[str] = field(default_factory=list)
     provenance: Provenance | None = None
+    # Of the log, if an earlier pass has taken it.
+    fingerprint: Fingerprint | None = None
 
 
 def choose_target(log: Log, given: object) -> Choice | None:

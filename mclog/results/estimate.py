@@ -40,7 +40,13 @@ class Evaluated(Result):
 
     @property
     def interval_name(self) -> str:
-        return f"{100 * self.level:g}% {'interval' if self.interval == 'default' else self.interval}"
+        """Of the policies' values."""
+        return self.table_interval_name if self.interval == "default" else f"{100 * self.level:g}% {self.interval}"
+
+    @property
+    def table_interval_name(self) -> str:
+        """States and segments keep their own intervals, whatever `interval` is."""
+        return f"{100 * self.level:g}% interval"
 
     def to_dict(self) -> dict[str, Any]:
         answer = super().to_dict()
@@ -162,7 +168,7 @@ class Estimate(Evaluated):
         title = (
             f"The most visited of {counted(states.height, 'state')}, with their values under the {policy}:"
         )
-        header = [*keys, "visits", "value", self.interval_name, *extra]
+        header = [*keys, "visits", "value", self.table_interval_name, *extra]
         return [title, Grid(header, cells, "<" * len(keys) + ">><" + "<" * len(extra))]
 
     def _segments(self, segments: pl.DataFrame) -> list[Block]:
@@ -170,7 +176,7 @@ class Estimate(Evaluated):
         largest = (
             segments.sort("episodes", descending=True, maintain_order=True).head(SEGMENTS_SHOWN).sort(key)
         )
-        header, cells = [key, "episodes", "value", self.interval_name], []
+        header, cells = [key, "episodes", "value", self.table_interval_name], []
         for row in largest.to_dicts():
             value = Value(row["value"], row["ci_low"], row["ci_high"])
             resolution = resolution_of([value])

@@ -1,5 +1,6 @@
 """Frames put aside for later: in memory while they are few, then on disk."""
 
+import io
 import tempfile
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -21,23 +22,22 @@ class Spill:
         self._room = budget
         self._lock = threading.Lock()
         self._folder: tempfile.TemporaryDirectory[str] | None = None
-        self._files = 0
 
     def put(self, frame: pl.DataFrame) -> Part:
         """Keep a frame. Any thread may call this."""
         # polars leaves the 16 bytes that point to each text out of its estimate.
         size = int(frame.estimated_size()) + 16 * frame.height * frame.dtypes.count(pl.String())
-        with _temporary_space():
-            with self._lock:
-                if size <= self._room:
-                    self._room -= size
-                    return FramePart(frame)
-                if self._folder is None:
-                    self._folder = tempfile.TemporaryDirectory(prefix="mclog-", ignore_cleanup_errors=True)
-                self._files += 1
-                path = Path(self._folder.name, f"{self._files}.arrow")
-            frame.write_ipc(path, compression="lz4")
-        return _SpilledPart(path, frame.height)
+        with self._lock:
+            if size <= self._room:
+                self._room -= size
+                return FramePart(frame)
+        frame.rechunk().write_ipc(packed := io.BytesIO(), compression="lz4")
+        with _temporary_space(), self._lock:
+            self._folder = self._folder or tempfile.TemporaryDirectory(
+                prefix="mclog-", ignore_cleanup_errors=True
+            )
+            with (path := Path(self._folder.name, "frames.arrow")).open("ab") as file:
+                return _SpilledPart(path, file.tell(), file.write(packed.getbuffer()), frame.height)
 
     def stage(self, frames: Iterable[pl.DataFrame], untyped: bool = False) -> list[Piece]:
         """Keep all of a stream of frames. With `untyped`, their text is marked as still to be typed."""
@@ -77,15 +77,18 @@ class Staged:
 @dataclass(frozen=True)
 class _SpilledPart:
     path: Path
+    start: int
+    size: int
     rows: int
 
     def frames(self, columns: Sequence[str] | None = None) -> Iterator[pl.DataFrame]:
         with _temporary_space(), self.path.open("rb") as file:
-            if columns is None:
-                frame = pl.read_ipc(file)
-            else:
-                frame = pl.scan_ipc(file).select(pl.selectors.by_name(columns)).collect()
-        yield frame
+            file.seek(self.start)
+            packed = file.read(self.size)
+        if columns is None:
+            yield pl.read_ipc(packed)
+        else:
+            yield pl.scan_ipc(packed).select(pl.selectors.by_name(columns)).collect()
 
     def __reduce__(self) -> tuple[type[FramePart], tuple[pl.DataFrame]]:
         # Another machine cannot see this one's temporary folder.
@@ -96,7 +99,7 @@ class _SpilledPart:
 def _temporary_space() -> Iterator[None]:
     try:
         yield
-    except (OSError, pl.exceptions.ComputeError) as error:
+    except OSError as error:
         raise MclogError(
             f"cannot keep temporary files in {tempfile.gettempdir()} ({error}). "
             "Free some space there, or set TMPDIR to a folder with more."

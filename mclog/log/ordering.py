@@ -1,0 +1,104 @@
+"""Rows put in episode order by counting sorts: first into ranges of ids, and then within each range."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from mclog.compiled import Ints, kernel, unsigned
+from mclog.log.codes import Codes
+
+# As polars numbers rows.
+Rows = NDArray[np.uint32]
+
+
+@kernel
+def _counting_sort(keys: Ints, count: int, rows: Rows) -> tuple[Rows, Ints]:
+    """`rows` by their keys, which are below `count`, with ties in the order given; and each key's end."""
+    places = np.zeros(count + 1, np.int64)
+    for key in keys:
+        places[unsigned(key + 1)] += 1
+    places, ordered = np.cumsum(places), np.empty(len(rows), np.uint32)
+    for row in rows:
+        key = unsigned(keys[row])
+        ordered[unsigned(places[key])] = row
+        places[key] += 1
+    return ordered, places[:count]
+
+
+@kernel
+def _bounds_reached(bounds: Ints, values: Ints) -> Ints:
+    """`searchsorted` without its branches, which shuffled values defeat."""
+    found = np.empty(len(values), np.int64)
+    for row in range(len(values)):
+        start, size = 0, len(bounds)
+        while size > 1:
+            half = size >> 1
+            start += half * (bounds[unsigned(start + half)] <= values[row])
+            size -= half
+        found[row] = start + (bounds[unsigned(start)] <= values[row])
+    return found
+
+
+def _integers(column: pl.Series) -> Ints | None:
+    """Whole numbers and times as integers in the same order, and None for anything else."""
+    dtype = column.dtype
+    fits = dtype.is_temporal() or (dtype.is_integer() and dtype not in (pl.UInt64, pl.Int128, pl.UInt128))
+    if not fits or column.has_nulls():
+        return None
+    values = column.to_physical().cast(pl.Int64).to_numpy()
+    values.flags.writeable = False  # copied or not, one compiled signature serves
+    return values
+
+
+def dealt(frames: Iterable[pl.DataFrame], bounds: pl.Series) -> dict[int, pl.DataFrame]:
+    """The rows, in their order, under the number of `bounds` that their id has reached."""
+    slices: dict[int, list[pl.DataFrame]] = {}
+    for frame in frames:
+        ids, integers = _integers(frame["episode"]), _integers(bounds)
+        if not len(bounds):
+            buckets = np.zeros(frame.height, np.int64)
+        elif ids is None or integers is None:
+            buckets = bounds.search_sorted(frame["episode"], "right").to_numpy().astype(np.int64)
+        else:
+            buckets = _bounds_reached(integers, ids)
+        rows, ends = _counting_sort(buckets, len(bounds) + 1, np.arange(frame.height, dtype=np.uint32))
+        grouped, sizes = _gathered(frame, rows), np.diff(ends, prepend=0)
+        for bucket in np.flatnonzero(sizes).tolist():
+            slices.setdefault(bucket, []).append(grouped.slice(ends[bucket] - sizes[bucket], sizes[bucket]))
+    return {bucket: pl.concat(parts) for bucket, parts in slices.items()}
+
+
+def _places(column: pl.Series) -> Ints:
+    """Integers from 0 to a few times the rows, in the order of the values, with nulls last."""
+    values = _integers(column)
+    if values is not None and int(values.max()) - int(values.min()) < 4 * len(values):
+        return values - values.min()
+    if column.has_nulls() or not (values is not None or column.dtype == pl.String):
+        return _ranks(column)
+    # Only the distinct values are compared. Text goes as bytes, of which polars keeps no global table.
+    codes = Codes()
+    found = codes.encode((column.cast(pl.Binary) if values is None else column).to_frame())
+    return _ranks(codes.held().to_series())[found]
+
+
+def _ranks(column: pl.Series) -> Ints:
+    rows = column.arg_sort(nulls_last=True)
+    ranks = np.empty(len(column), np.int64)
+    ranks[rows.to_numpy()] = column.gather(rows).rle_id().to_numpy()
+    return ranks
+
+
+def sorted_slices(frame: pl.DataFrame, keys: Sequence[str], size: int) -> Iterator[pl.DataFrame]:
+    """The rows by these columns, with ties in their present order, `size` at a time."""
+    rows = np.arange(frame.height, dtype=np.uint32)
+    for name in reversed(keys):
+        places = _places(frame[name])
+        rows, _ = _counting_sort(places, int(places.max()) + 1, rows)
+    for start in range(0, frame.height, size):
+        yield _gathered(frame, rows[start : start + size])
+
+
+def _gathered(frame: pl.DataFrame, rows: Rows) -> pl.DataFrame:
+    return frame[pl.Series(rows)]

@@ -86,7 +86,7 @@ class Experience:
 
         order, size = atlas.order, len(atlas.ranks) + 1
         self._make_room(len(order), size, self.reach.longest)
-        pairs, states, counts = self.transitions.renumbered(atlas.places, atlas.ranks)
+        pairs, states, counts = self.transitions.distinct(atlas.places, atlas.ranks)
         (visits, rewards), finals = self.sums[order].T, self.finals[order]
         rows = pairs.searchsorted(np.arange(len(order) + 1, dtype=pairs.dtype))
         moves = sparse.csr_array((counts, states, rows.astype(pairs.dtype)), (len(order), size))

@@ -17,6 +17,7 @@ import gymnasium
 import numpy as np
 import polars as pl
 from estimators.bandits.cressieread import Interval
+from intervals import holds
 
 import mclog
 
@@ -146,11 +147,6 @@ def cressie_read_width(log: pl.DataFrame) -> float:
         interval.add_example(1.0, g, w)
     low, high = interval.get(0.05)
     return high - low
-
-
-def holds(value: Any, truth: float) -> bool:
-    low, high = (-np.inf if value.ci_low is None else value.ci_low), value.ci_high
-    return low <= truth <= (np.inf if high is None else high)
 
 
 def trial(problem: Problem, episodes: int, runs: int) -> dict[str, float]:

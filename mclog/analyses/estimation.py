@@ -76,8 +76,12 @@ def answer(scored: Scored, notes: list[Note]) -> Estimate:
         left = ["the tables"] * (type(tables) is Tables) + ["the segments"] * bool(scores.values.by)
         if left:
             notes.append(Note("weighted_tables", f"Weighted importance sampling gives {' and '.join(left)}."))
-    if (interval := scored.evaluation.settings.request.interval) != "default" and (tables or scores.values.by):
-        message = f"--interval {interval} is for the policies' values, and not for the tables or the segments."
+    if (interval := scored.evaluation.settings.request.interval) != "default" and (
+        tables or scores.values.by
+    ):
+        message = (
+            f"--interval {interval} is for the policies' values, and not for the tables or the segments."
+        )
         notes.append(Note("table_intervals", message))
     return Estimate(
         **scored.fields(notes),

@@ -141,7 +141,10 @@ class Findings:
                     note for named in enumerate(self.inquiry.names) for note in modelled.notes(*named)
                 ]
                 # Probabilities that cannot be true may be the target's, which the model takes on trust.
-                if not any(map(self.scores.impossible, self.targets)):
+                if any(map(self.scores.impossible, self.targets)):
+                    message = "The model rests on the target's probabilities, which may be the wrong ones."
+                    self._fail(Note("model_untrusted", message), "model")
+                else:
                     self.judges["model"] = modelled
         return tally.collectors
 

@@ -135,6 +135,17 @@ class Modelled:
         return np.nan if void else sensitivity.solved.value
 
     def ends(self, policy: int, level: float) -> Ends:
+        """A value outside the interval that assumes nothing is suspect, so then both intervals count."""
+        (low, high), (least, most) = self._own_ends(policy, level), self.counted.scores.ends(policy, level)
+        return (min(low, least), max(high, most)) if self._disputed(policy) else (low, high)
+
+    def _disputed(self, policy: int) -> bool:
+        scores, value = self.counted.scores, self.point(policy)
+        least, most = scores.ends(policy, scores.level)
+        rounding = 1e-10 * abs(value)
+        return value < least - rounding or value > most + rounding
+
+    def _own_ends(self, policy: int, level: float) -> Ends:
         scores = self.counted.scores
         if policy == BEHAVIOR or np.isnan(scores.ends(BEHAVIOR, level)[0]):
             return scores.ends(BEHAVIOR, level)
@@ -159,7 +170,8 @@ class Modelled:
         scores, markov = self.counted.scores, self.doubts[target].markov
         if self.doubts[target].solved.baseless:
             return Note(
-                "no_model", f"No first action of {name} was ever logged in its state, so the model gives no value."
+                "no_model",
+                f"No first action of {name} was ever logged in its state, so the model gives no value.",
             )
         if np.isnan(value := self.point(target)):
             return Note(
@@ -176,7 +188,7 @@ class Modelled:
                 f"The state is not Markov: what follows a state and action depends on "
                 f"{SIGNS[markov.argmax()]} ({markov.max():.1f} standard errors), {remedy}",
             )
-        (low, high), (least, most) = self.ends(target, scores.level), scores.ends(target, scores.level)
+        (low, high), (least, most) = self._own_ends(target, scores.level), scores.ends(target, scores.level)
         if low > most or high < least:
             return Note(
                 "not_markov",
@@ -186,6 +198,12 @@ class Modelled:
         return None
 
     def notes(self, target: int, name: str) -> Iterator[Note]:
+        if self._disputed(target):
+            yield Note(
+                "model_disputed",
+                f"The model's value of {name} lies outside the interval that assumes nothing, so its own "
+                "interval is widened to cover that one. The state may not be Markov.",
+            )
         if (unknown := self.doubts[target].unknown) >= 0.005:
             yield Note(
                 "model_gaps",

@@ -118,7 +118,9 @@ class Residuals:
         totals, squares = self.sums[:, 1 : 1 + _SIGNS], self.sums[:, 1 + _SIGNS :]
         variances = terms.tested**2 * (self.squares / np.maximum(visits - 1, 1) + self.rounding**2)
         shuffled = variances @ np.maximum(squares - totals**2 / visits[:, None], 1e-9 * squares)
-        # Shuffling understates the variance where large residuals meet large signs.
-        excess = np.fmax(1, self.products[1] / (variances @ squares))
-        directed = np.abs(self.products[0]) / np.sqrt(shuffled * excess)
+        # Where a few large residuals meet large signs, the sum has a Poisson tail and not a normal one.
+        # Bennett's function of the excess in its squares converts the one to the other.
+        excess = np.fmax(self.products[1] / (variances @ squares) - 1, 1e-4)
+        shrinkage = 2 * ((1 + excess) * np.log1p(excess) - excess) / excess**2
+        directed = np.abs(self.products[0]) * np.sqrt(shrinkage / shuffled)
         return np.nan_to_num(np.append(directed, self.histories.statistic(terms.tested > 0)))

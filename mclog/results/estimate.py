@@ -41,7 +41,11 @@ class Evaluated(Result):
     @property
     def interval_name(self) -> str:
         """Of the policies' values."""
-        return self.table_interval_name if self.interval == "default" else f"{100 * self.level:g}% {self.interval}"
+        return (
+            self.table_interval_name
+            if self.interval == "default"
+            else f"{100 * self.level:g}% {self.interval}"
+        )
 
     @property
     def table_interval_name(self) -> str:

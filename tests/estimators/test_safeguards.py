@@ -1,0 +1,146 @@
+"""The ways in which a counted model goes wrong, none of which may reach the headline."""
+
+import accuracy
+import numpy as np
+import polars as pl
+import pytest
+import textbook
+from intervals import holds
+from pytest import approx
+
+import mclog
+
+MODEL = {"estimator": "model", "tables": False}
+
+
+def codes(result):
+    return {note.code for note in result.notes}
+
+
+def runs(problem, episodes, count):
+    truth = mclog.solve(problem.env, policy=problem.target, max_steps=problem.max_steps).value
+    return truth, [mclog.estimate(log, **MODEL) for log in accuracy.logs(problem, episodes, count)]
+
+
+def test_unseen_pairs_widen_the_interval():
+    # Exploring is rare, and what the target prefers is seldom logged.
+    rows = [
+        (state, action, (state + 1) % 60 if onward else None, 0.5, action * (state % 7) / 6, 1 / 60)
+        for state, action, onward in np.ndindex(60, 2, 2)
+    ]
+    table = pl.DataFrame(rows, [*accuracy.COLUMNS, "start_prob"], orient="row")
+    problem = accuracy.Problem(table, accuracy.two_actions(0.15, 60), accuracy.two_actions(0.9, 60), 4)
+    truth, results = runs(problem, 200, 20)
+    assert all("model_gaps" in codes(result) and result.target.width for result in results)
+    assert np.mean([result.target.value for result in results]) < 0.8 * truth
+    assert all(holds(result.target, truth) for result in results)
+
+
+def test_a_target_whose_actions_were_never_logged_has_no_value():
+    log = textbook.random_log(0, episodes=100, actions=2)
+    result = mclog.estimate(log, target=dict.fromkeys(range(5), 2), **MODEL)
+    assert (result.target.value, result.target.estimates["model"]) == (None, None)
+    assert "no_model" in codes(result)
+
+
+def test_a_state_whose_action_was_never_logged_has_no_value():
+    log = textbook.random_log(0, episodes=100, actions=2, longest=1)
+    result = mclog.estimate(log, target={0: 2, 1: 0, 2: 0, 3: 1, 4: 1}, estimator="model")
+    assert result.target.estimator == "model"
+    assert result.states["value"].is_null().to_list() == [True, False, False, False, False]
+
+
+def test_a_loop_with_no_exit_gives_no_value():
+    rows = {"episode": np.arange(60) // 3, "state": 0, "action": np.tile([1, 1, 0], 20), "reward": 1.0}
+    log = pl.DataFrame(rows).filter(pl.int_range(60) % 6 != 0).with_columns(behavior_prob=0.5)
+    result = mclog.estimate(log, target={0: 1}, **MODEL)
+    assert (result.target.estimator, result.target.estimates["model"]) == ("weighted", None)
+    assert "model_endless" in codes(result)
+    assert mclog.estimate(log, target={0: 1}, gamma=0.5, **MODEL).target.estimates["model"] == approx(2)
+
+
+@pytest.mark.parametrize("episodes", [200, 3_000])
+def test_a_loop_with_few_exits_keeps_the_truth_in_the_interval(episodes):
+    truth, results = runs(accuracy.surviving(), episodes, 15)
+    assert sum(holds(result.target, truth) for result in results) >= 14
+    assert max(result.target.value or 0 for result in results) < 10 * truth
+
+
+@pytest.mark.parametrize("flags", [True, False])
+def test_a_time_limit_is_not_the_end_of_the_process(flags):
+    # The logging policy seldom lasts 10 steps and the target always does, for a return of exactly 10.
+    rows = [(0, 1, 0, 1.0, 1), (0, 0, 0, 0.6, 1), (0, 0, None, 0.4, 1)]
+    log = mclog.simulate(
+        pl.DataFrame(rows, accuracy.COLUMNS, orient="row"), episodes=500, max_steps=10, seed=0
+    ).log
+    result = mclog.estimate(log if flags else log.drop("terminated", "truncated"), target={0: 1}, **MODEL)
+    assert (result.target.estimator, result.target.value) == ("model", approx(10))
+    assert ("time_limit" in codes(result)) != flags
+
+
+@pytest.mark.parametrize("episodes", [100, 2_000])
+def test_a_hidden_first_action_gives_the_headline_to_weighted(episodes):
+    truth, results = runs(accuracy.hidden_first_action(), episodes, 15)
+    assert truth == approx(-0.7616)
+    assert np.mean([result.target.estimates["model"] for result in results]) == approx(0.76, abs=0.08)
+    for result in results:
+        assert (result.target.estimator, result.target.value) == (
+            "weighted",
+            result.target.estimates["weighted"],
+        )
+        assert "not_markov" in codes(result)
+    assert sum(holds(result.target, truth) for result in results) >= 14
+
+
+def test_a_model_that_weights_dispute_covers_their_interval():
+    logs = list(accuracy.logs(accuracy.hidden_first_action(), 35, 30))
+    disputed = [
+        (log, result) for log in logs if "model_disputed" in codes(result := mclog.estimate(log, **MODEL))
+    ]
+    assert disputed
+    for log, result in disputed:
+        assert result.target.ci_low <= mclog.estimate(log).target.ci_low
+
+
+def test_aliased_states_are_found_out():
+    _, results = runs(accuracy.aliased(), 3_000, 3)
+    assert all("not_markov" in codes(result) for result in results)
+
+
+def test_a_failed_model_leaves_the_default_answer_and_tables():
+    log = next(accuracy.logs(accuracy.hidden_first_action(), 500, 1))
+    found, default = mclog.estimate(log, estimator="model"), mclog.estimate(log)
+    assert (found.target.ci_low, found.target.difference) == (
+        default.target.ci_low,
+        default.target.difference,
+    )
+    assert found.actions.equals(default.actions)
+    assert "The headline is weighted instead" in " ".join(str(found).split())
+
+
+def test_probabilities_that_cannot_be_true_cost_the_model_the_headline():
+    log = textbook.random_log(0, episodes=500, longest=1).with_columns(pl.col("behavior_prob") / 3)
+    result = mclog.estimate(log, **MODEL)
+    assert (result.target.estimator, result.target.width) == ("weighted", None)
+    assert {"model_untrusted", "impossible_probabilities"} <= codes(result)
+
+
+LOG = textbook.random_log(0, episodes=300, longest=30)
+CONTINUOUS = LOG.with_columns(state=pl.int_range(pl.len()) / 7)
+
+
+@pytest.mark.parametrize("log", [CONTINUOUS, LOG.drop("state")], ids=["continuous", "target sees more"])
+def test_no_model_is_counted_without_a_state_that_serves(log):
+    result = mclog.estimate(log, estimator=["model", "doubly_robust"])
+    assert (result.target.estimator, result.target.estimates["doubly_robust"]) == ("weighted", None)
+    assert "no_model" in codes(result)
+
+
+def test_the_model_is_suggested_only_where_it_could_help():
+    assert mclog.estimate(LOG).target.estimator == "weighted"
+    assert "try_model" in codes(mclog.estimate(LOG))
+    assert "try_model" in codes(mclog.estimate(LOG, return_range=(-100, 100)))
+    assert "try_model" not in codes(mclog.estimate(LOG, estimator="model"))
+    narrow = LOG.with_columns(target_prob="behavior_prob")
+    for log in (narrow, CONTINUOUS, LOG.drop("state"), LOG.drop("action"), LOG.drop("target_prob")):
+        assert "try_model" not in codes(mclog.estimate(log))

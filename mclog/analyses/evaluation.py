@@ -74,9 +74,10 @@ class Evaluation:
         self.splits: list[Split] = []
         self.learned_here: list[str] = []
         if learned := [(choice.name, choice.provenance) for choice in choices if choice.provenance]:
-            fingerprint = choices[0].fingerprint or self.view.reduce(Fingerprint).summary
+            take = partial(Fingerprint, [mark for _, provenance in learned for mark in provenance.marks])
+            fingerprint = choices[0].fingerprint or self.view.reduce(take).summary
             for name, provenance in learned:
-                if provenance.log == fingerprint.log:
+                if provenance.shares_episodes(fingerprint):
                     self.learned_here.append(name)
                 if not settings.in_sample and (split := provenance.unseen(fingerprint, name, log.name)):
                     self.splits.append(split)

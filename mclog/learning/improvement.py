@@ -15,7 +15,7 @@ from mclog.learning.policy import changes_frame, policy_frame
 from mclog.log.layout import Needs
 from mclog.log.log import Log
 from mclog.policies.choice import Choice, choose_table
-from mclog.policies.provenance import Provenance, Split
+from mclog.policies.provenance import Fingerprint, Provenance, Split
 from mclog.policies.table import load_policy
 from mclog.results.improvement import Improvement
 from mclog.results.values import Note
@@ -43,9 +43,10 @@ def improvement(
     needs = Needs(states=log.has_states, actions=True, behavior=method.needs_behavior)
     evaluation = Evaluation(log, start, replace(settings, in_sample=True), needs)
     lesson = Lesson(evaluation, split, method.collectors, course.min_visits, course.epsilon)
-    provenance = Provenance(split, lesson.fingerprint.log, lesson.fingerprint.ids)
-    for choice in start:
-        _refuse_leak(choice, provenance, log.name)
+    fingerprint = lesson.fingerprint
+    provenance = Provenance(split, fingerprint.log, fingerprint.ids, fingerprint.marks)
+    if evaluation.learned_here:
+        _refuse_leak(start[0], split, fingerprint, log.name)
     learned = method.learn(lesson)
     policy = policy_frame(lesson, learned).with_columns(learned_from=pl.lit(str(provenance)))
     if edges := evaluation.view.layout.bins:
@@ -53,7 +54,7 @@ def improvement(
     holdout, notes = None, list(learned.notes)
     if split.holdout:
         written = replace(load_policy(policy), name=output or "the learned policy")
-        choice = replace(choose_table(log, written), fingerprint=lesson.fingerprint)
+        choice = replace(choose_table(log, written), fingerprint=fingerprint)
         holdout, _ = estimation(log, [choice], settings, Wishes(), {})
     elif lesson.census.unfinished and log.reading.get("unfinished") != "keep":
         notes.append(
@@ -72,20 +73,20 @@ def improvement(
         learned_from=str(provenance),
         holdout=holdout,
         notes=notes,
-        columns=evaluation.view.layout.columns_used(),
+        columns=holdout.columns if holdout else evaluation.view.layout.columns_used(),
         log=log.name,
         policy=policy,
         changes=changes_frame(lesson, learned),
     )
 
 
-def _refuse_leak(start: Choice, new: Provenance, log: str) -> None:
+def _refuse_leak(start: Choice, new: Split, fingerprint: Fingerprint, log: str) -> None:
     """What a starting policy has learned from is not held out, whatever the new split says."""
     old = start.provenance
-    if old is None or old.log != new.log or not new.split.holdout:
+    if old is None or not new.holdout:
         return
-    if old.ids != new.ids or old.split.seed != new.split.seed or old.split.holdout < new.split.holdout:
-        same = old.ids == new.ids and old.split.holdout
+    if old.renumbered(fingerprint) or old.split.seed != new.seed or old.split.holdout < new.holdout:
+        same = not old.renumbered(fingerprint) and old.split.holdout
         way_out = (
             f"--holdout {old.split.holdout:g} --seed {old.split.seed}, as it was" if same else "--holdout 0"
         )

@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """How often the default interval holds the truth, and how wide it is: intervals.py [RUNS]
 
-Every problem has two actions and an exact value. The tests run the same problems fewer times.
+Every problem has two actions and an exact value. Each cell is the worst over the sizes of log.
+The tests run the same problems fewer times.
 """
 
 import sys
@@ -63,6 +64,7 @@ def prize(steps: int, b: float, pi: float, worst: float, best: float) -> Problem
     return Problem(play, worst + (best - worst) * pi, worst + (best - worst) * b)
 
 
+SIZES = (200, 1000, 10_000)
 # Targets near the logging policy, with rewards that are not rare.
 NEAR = {
     "near: noisy sums": adding(5, 0.5, 0.55, noise=1.0),
@@ -131,10 +133,10 @@ def relative_width(problem: Problem, episodes: int, runs: int) -> float:
 
 if __name__ == "__main__":
     runs = int(sys.argv[1]) if len(sys.argv) > 1 else 1000
-    print("| problem | episodes | target | logging policy | difference | closed | false verdict | width |")
-    print("|---|--:|--:|--:|--:|--:|--:|--:|")
+    print("| problem | target | logging policy | difference | closed | false verdict | width |")
+    print("|---|--:|--:|--:|--:|--:|--:|")
     for name, problem in PROBLEMS.items():
-        for episodes in (200, 1000, 10_000):
-            shares = " | ".join(f"{share:.1%}" for share in trial(problem, episodes, runs).values())
-            width = f"{relative_width(problem, episodes, 101):.2f}" if name in NEAR else ""
-            print(f"| {name} | {episodes:,} | {shares} | {width} |", flush=True)
+        trials = pl.DataFrame([trial(problem, episodes, runs) for episodes in SIZES])
+        worst = trials.select(pl.exclude("false verdict").min(), pl.col("false verdict").max()).row(0)
+        width = f"{max(relative_width(problem, n, 101) for n in SIZES):.2f}" if name in NEAR else ""
+        print(f"| {name} | {' | '.join(f'{share:.1%}' for share in worst)} | {width} |", flush=True)

@@ -1,5 +1,7 @@
 """All use of numba. `compiled` imports this once there is enough work to pay for it."""
 
+# mypy: disable-error-code="no-untyped-call"
+
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any

@@ -1,0 +1,139 @@
+"""The `mclog` process, as shells and terminals meet it."""
+
+import json
+import os
+import pty
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import polars as pl
+import pytest
+import textbook
+from click.testing import CliRunner
+
+import mclog
+from mclog.cli.main import main
+
+SAMPLE = str(Path(__file__).parents[2] / "data" / "blackjack.parquet")
+MCLOG = [sys.executable, "-m", "mclog"]
+
+
+def run(*arguments, python=(), **environment):
+    command = [sys.executable, *python, "-m", "mclog", *arguments]
+    return subprocess.run(command, env=os.environ | environment, capture_output=True, encoding="utf-8")
+
+
+def modules(*arguments):
+    lines = run(*arguments, python=["-X", "importtime"]).stderr.splitlines()
+    return {line.rpartition("|")[2].strip() for line in lines}
+
+
+def test_help_and_small_logs_import_only_what_they_need():
+    for_help, for_sample = modules("--help"), modules("estimate", SAMPLE)
+    assert "click" in for_help and not for_help & {"polars", "pyarrow", "numpy", "numba"}
+    assert "polars" in for_sample and not for_sample & {"numba", "scipy", "pandas", "altair"}
+
+
+def test_version():
+    assert run("--version").stdout == f"mclog, version {mclog.__version__}\n"
+
+
+@pytest.mark.parametrize("name", main.commands)
+def test_each_command_s_help_has_an_example(name):
+    assert f"  mclog {name} " in CliRunner().invoke(main, [name, "-h"]).stdout.partition("Example:")[2]
+
+
+@pytest.mark.parametrize(("typed", "offered"), [("mclog est", "estimate"), ("mclog check --ban", "--bandit")])
+def test_completion(typed, offered):
+    place = str(len(typed.split()) - 1)
+    assert (
+        run(_MCLOG_COMPLETE="bash_complete", COMP_WORDS=typed, COMP_CWORD=place).stdout
+        == f"plain,{offered}\n"
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status"), [([SAMPLE, "--gamma", "2"], 2), ([SAMPLE, "--nope"], 2), (["absent.csv"], 1)]
+)
+def test_errors_go_to_stderr_with_their_status(arguments, status):
+    done = run("estimate", *arguments)
+    assert (done.returncode, done.stdout) == (status, "")
+    assert "Error: " in done.stderr and "Traceback" not in done.stderr
+
+
+def test_json_is_the_result():
+    assert json.loads(run("estimate", SAMPLE, "--json").stdout) == mclog.estimate(SAMPLE).to_dict()
+
+
+@pytest.mark.parametrize("command", ["estimate", "compare", "improve", "check"])
+def test_a_narrow_terminal_loses_nothing(command, monkeypatch):
+    monkeypatch.chdir(Path(SAMPLE).parent)
+    narrow, wide = (
+        CliRunner().invoke(main, [command, "blackjack.parquet"], env={"COLUMNS": columns}).stdout
+        for columns in ("60", "120")
+    )
+    assert max(map(len, narrow.splitlines())) <= 60
+    assert narrow.split() == wide.split()
+
+
+def test_a_terminal_that_knows_only_ascii(tmp_path):
+    log = tmp_path / "log.csv"
+    pl.DataFrame({"state": ["東京", "Zürich"], "reward": [1, 2]}).write_csv(log)
+    done = run("estimate", str(log), "--bandit", LC_ALL="C", PYTHONUTF8="0", PYTHONCOERCECLOCALE="0")
+    assert done.stdout.isascii() and "gamma = 1" in done.stdout and r"Z\xfcrich" in done.stdout
+    assert run("estimate", "-h", PYTHONIOENCODING="ascii").returncode == 0
+
+
+def test_a_closed_pipe_is_quiet():
+    reader, writer = os.pipe()
+    os.close(reader)
+    done = subprocess.run([*MCLOG, "estimate", SAMPLE], stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert done.stderr == b""
+
+
+def test_a_terminal_shows_progress_without_colour_if_asked(tmp_path):
+    screen, terminal = pty.openpty()
+    command = [*MCLOG, "simulate", "loop", "-n", "100000000000", "-o", tmp_path / "log.parquet"]
+    environment = os.environ | {"NO_COLOR": "1", "TERM": "xterm-256color"}
+    with subprocess.Popen(command, stderr=terminal, env=environment) as process:
+        os.close(terminal)
+        shown = b""
+        while b"%" not in shown:
+            shown += os.read(screen, 4096)
+        process.terminate()
+    os.close(screen)
+    assert b"\x1b[3" not in shown
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_sort_leaves_no_spill(stop, tmp_path):
+    log, spill = tmp_path / "log.parquet", tmp_path / "spill"
+    textbook.random_log(0).reverse().write_parquet(log)
+    spill.mkdir()
+    program = """if True:
+        import signal, time, mclog.cli.main, mclog.log.passes, mclog.log.workers
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        mclog.log.workers.SORT_IN_MEMORY = 0
+        mclog.log.passes.sorted_slices = lambda *_: time.sleep(60)
+        mclog.cli.main.run()
+    """
+    command = [sys.executable, "-c", program, "estimate", log]
+    with subprocess.Popen(
+        command, env=os.environ | {"TMPDIR": str(spill)}, stderr=subprocess.PIPE
+    ) as process:
+        while process.poll() is None and not list(spill.rglob("*.arrow")):
+            time.sleep(0.02)
+        process.send_signal(stop)
+        assert process.stderr.read().strip() == b"Aborted!"
+    assert list(spill.iterdir()) == []
+
+
+def test_a_missing_extra_says_how_to_install_it(monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "altair", None)
+    done = CliRunner().invoke(main, ["report", SAMPLE, "-o", str(tmp_path / "report.html")])
+    assert done.exit_code == 1 and 'pip install ".[report]"' in done.stderr

@@ -121,7 +121,7 @@ class Modelled:
         if 2.0 ** (1 - limits.episodes) > 1 - scores.level:  # so few episodes bound nothing
             limits = Limits(-np.inf, np.inf)
         return [
-            Doubt(sensitivity, residuals, (cell["low"], cell["high"]), limits)
+            Doubt(sensitivity, residuals, (cell["low"], cell["high"]), limits, scores.values.reach.longest)
             for sensitivity, residuals in zip(self.counted.sensitivities, self.errors.residuals, strict=True)
         ]
 
@@ -203,6 +203,15 @@ class Modelled:
                 "model_disputed",
                 f"The model's value of {name} lies outside the interval that assumes nothing, so its own "
                 "interval is widened to cover that one. The state may not be Markov.",
+            )
+        reach, beyond = self.counted.scores.values.reach, self.doubts[target].beyond.sum()
+        # Even the logging policy outlasts the longest of n episodes about once in n.
+        if beyond >= max(0.01, 5 / reach.episodes):
+            yield Note(
+                "model_outlasts",
+                f"{100 * beyond:.3g}% of the episodes of {name} would outlast the log's longest, of "
+                f"{reach.longest:,} steps. The model's value assumes no time limit, and its interval "
+                "allows for one.",
             )
         if (unknown := self.doubts[target].unknown) >= 0.005:
             yield Note(

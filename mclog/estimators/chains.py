@@ -53,6 +53,17 @@ class Chain:
         means = steps / np.maximum(by_stage.sum(axis=1), 1e-300)
         return by_stage.sum(axis=0) + now, by_stage, [round(mean) for mean in means]
 
+    def after(self, start: Floats, steps: int) -> Floats:
+        """γᵗ Pr(Sₜ = s) at t = `steps`."""
+        now, backwards = start, self.discounted.T
+        for left in reversed(range(steps)):
+            before, now = now, backwards @ now
+            decay = now.sum() / before.sum()
+            # Once its shape has settled it only shrinks, which spares long episodes most of their steps.
+            if now.sum() < 1e-12 or np.abs(now - decay * before).sum() < 1e-6 * now.sum():
+                return now * decay**left
+        return now
+
     @cached_property
     def _inverse(self) -> Floats:
         return np.linalg.inv(np.eye(self.size) - self.discounted)

@@ -1,7 +1,7 @@
 """How far the truth may lie from a policy's value in the counted model.
 
-Three things add up: the sampling error of what was seen, outcomes that rarely seen pairs have not yet shown,
-and whatever may follow an action that was never logged.
+Four things add up: the sampling error of what was seen, outcomes that rarely seen pairs have not yet shown,
+whatever may follow an action that was never logged, and a time limit that no logged episode reached.
 """
 
 from functools import cached_property
@@ -69,15 +69,27 @@ class Sensitivity:
 
 
 class Doubt:
-    """`observed` is the range of the logged returns, and `limits` what any episode could earn."""
+    """`observed` is the range of the logged returns, and `limits` what any episode could earn.
+
+    `longest` is the length of the longest logged episode.
+    """
 
     def __init__(
-        self, sensitivity: Sensitivity, residuals: Residuals, observed: tuple[float, float], limits: Limits
+        self,
+        sensitivity: Sensitivity,
+        residuals: Residuals,
+        observed: tuple[float, float],
+        limits: Limits,
+        longest: int,
     ) -> None:
         self.sensitivity, self.residuals, self.limits = sensitivity, residuals, limits
         self.solved, self.model = sensitivity.solved, sensitivity.model
         q = self.solved.tables[1]
         self.observed = min(observed[0], q.min()), max(observed[1], q.max())
+        self.outer = min(limits.low, self.observed[0]), max(limits.high, self.observed[1])
+        # Where the target would be on outlasting every logged episode, if no limit is known.
+        start = self.model.start
+        self.beyond = np.zeros_like(start) if self.model.limit else self.solved.chain.after(start, longest)
         self.markov = residuals.markov_statistics(sensitivity.terms, self.model.visits)
 
     @cached_property
@@ -108,8 +120,7 @@ class Doubt:
 
     @np.errstate(invalid="ignore")
     def _around(self, value: Floats, known: Floats, margins: Floats, level: float) -> Interval:
-        earned, chance = known.T
-        outer = min(self.limits.low, self.observed[0]), max(self.limits.high, self.observed[1])
+        (earned, chance), outer = known.T, self.outer
         wide = (chance > UNSEEN_LIMIT) | self.limits.given
         floor, ceiling = (np.where(wide, far, near) for far, near in zip(outer, self.observed, strict=True))
         # A value is a ratio with the rate of exits below it, so as in Fieller's interval it may run off.
@@ -129,8 +140,12 @@ class Doubt:
         surprises = self._surprises * self.sensitivity.weight
         margins = self.errors(level) * np.sqrt(variance + (surprises**2).sum(axis=1)) + surprises.max(axis=1)
         value, known = np.array([self.solved.value]), self.model.start @ self._known[0]
-        low, high = self._around(value, known[None], margins, level)
-        return float(low[0]), float(high[0])
+        ends = np.concatenate(self._around(value, known[None], margins, level))
+        # The earliest limit that the log allows would cut off the rest of the value, and of its error.
+        with np.errstate(invalid="ignore"):
+            cut = value - self.beyond @ self.solved.tables[0] + (1 - self.beyond.sum()) * (ends - value)
+        cut = np.clip(cut, *self.outer)
+        return float(np.fmin(ends[0], cut[0])), float(np.fmax(ends[1], cut[1]))
 
     def table_intervals(self, level: float) -> tuple[Interval, Interval]:
         """Of v and of q. Their variances come from solving the model with noise for rewards."""

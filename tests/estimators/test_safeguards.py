@@ -78,6 +78,18 @@ def test_a_time_limit_is_not_the_end_of_the_process(flags):
     assert ("time_limit" in codes(result)) != flags
 
 
+def test_a_time_limit_that_no_episode_reached_stays_in_the_interval():
+    rows = [(0, 1, 0, 0.98, 1), (0, 1, None, 0.02, 1), (0, 0, 0, 0.2, 1), (0, 0, None, 0.8, 1)]
+    table = pl.DataFrame(rows, accuracy.COLUMNS, orient="row")
+    log = mclog.simulate(table, episodes=5_000, max_steps=30, seed=0).log
+    assert not log["truncated"].any()
+    result = mclog.estimate(log, target={0: 1}, **MODEL)
+    assert "model_outlasts" in codes(result)
+    assert (result.target.value, result.target.verdict) == (approx(50, rel=0.2), "better")
+    for limit in (30, None):
+        assert holds(result.target, mclog.solve(table, policy={0: 1}, max_steps=limit).value)
+
+
 @pytest.mark.parametrize("episodes", [100, 2_000])
 def test_a_hidden_first_action_gives_the_headline_to_weighted(episodes):
     truth, results = runs(accuracy.hidden_first_action(), episodes, 15)

@@ -203,9 +203,8 @@ def main() -> None:
                 ratios.append((found["model"] / found["best IS"], narrowing))
         if ratios:
             error, width = np.exp(np.log(ratios).mean(axis=0))
-            print(
-                f"\nGeometric means at horizons of 5 or more: RMSE ratio {error:.3f}, width ratio {width:.3f}"
-            )
+            widths = "" if np.isnan(width) else f", width ratio {width:.3f}"
+            print(f"\nGeometric means at horizons of 5 or more: RMSE ratio {error:.3f}{widths}")
 
 
 if __name__ == "__main__":

@@ -19,6 +19,8 @@ def shown(value: object, width: int = 60) -> str:
         text = ", ".join(f"{name}={shown(field)}" for name, field in value.items())
     elif isinstance(value, bool):
         text = str(value).lower()
+    elif isinstance(value, bytes):
+        text = value.hex()
     elif isinstance(value, float):
         text = f"{value:.9g}"
     else:

@@ -1,6 +1,7 @@
 """All that can be said against a log, from the pass that estimates on it."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -23,7 +24,14 @@ from mclog.results.check import Check, Endings, EpisodeLengths, Finding, HeavyEp
 from mclog.results.values import Note, finite
 
 # Notes of an estimate that a check says in its own way, or that concern only intervals.
-_LEFT_OUT = ("unlogged_actions", "tables_skipped", "unknown_interval", "open_interval", "try_model")
+_LEFT_OUT = (
+    "unlogged_actions",
+    "tables_skipped",
+    "unknown_interval",
+    "open_interval",
+    "try_model",
+    "in_sample",
+)
 
 
 def _logs_probabilities(log: Log) -> bool:
@@ -67,7 +75,7 @@ class _NothingToScore(Exception):
 
 def checking(log: Log, choose: Callable[[Log], list[Choice]], settings: Settings) -> Check:
     """Whatever would make `estimate` refuse the log is a problem here, and not an error."""
-    log = _Examined(log)
+    log, settings = _Examined(log), replace(settings, in_sample=True)
     choices, scored, notes, refusals = choose(log), None, [], []
     try:
         wishes, collectors = Wishes(needs=check_needs(log)), check_collectors(log, len(choices))

@@ -23,7 +23,8 @@ from mclog.log.layout import Needs
 from mclog.log.log import Log
 from mclog.options import check_choice, check_number
 from mclog.policies.choice import Choice, choose_behavior
-from mclog.policies.provenance import Fingerprint, Split
+from mclog.policies.fingerprint import Fingerprint
+from mclog.policies.provenance import Split
 from mclog.policies.targets import TableTarget, Target
 from mclog.results.page import figure
 from mclog.results.values import Note
@@ -74,7 +75,7 @@ class Evaluation:
         self.splits: list[Split] = []
         self.learned_here: list[str] = []
         if learned := [(choice.name, choice.provenance) for choice in choices if choice.provenance]:
-            take = partial(Fingerprint, [mark for _, provenance in learned for mark in provenance.marks])
+            take = partial(Fingerprint, frozenset(provenance.keyed_by for _, provenance in learned))
             fingerprint = choices[0].fingerprint or self.view.reduce(take).summary
             for name, provenance in learned:
                 if provenance.shares_episodes(fingerprint):
@@ -212,11 +213,12 @@ class Scored:
             if evaluation.splits:
                 share = f"{self.scores.values.reach.episodes:,} of {counted(census.episodes, 'episode')}"
                 yield Note(
-                    "held_out", f"{names} was learned from this log, so only the {share} held out are scored."
+                    "held_out", f"Only the {share} held out are scored: the others may have taught {names}."
                 )
             else:
                 yield Note(
-                    "in_sample", f"{names} is scored on episodes that it was learned from, which flatters it."
+                    "in_sample",
+                    f"The score of {names} is flattered: it counts episodes that were learned from.",
                 )
         if census.unfinished:
             fate = "counted as they stand" if reading.get("unfinished") == "keep" else "left out"

@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from mclog import __version__
-from mclog.analyses.checking import check_collectors, check_needs, findings
+from mclog.analyses.checking import check_collectors, check_needs, checking, findings
 from mclog.analyses.comparison import comparison
 from mclog.analyses.draws import SAMPLED_ROWS, Draws
 from mclog.analyses.estimation import Wishes, estimation
@@ -21,6 +21,7 @@ from mclog.estimators.cells import Cells, merge_cells, ordinary, weighted
 from mclog.estimators.intervals import value_interval
 from mclog.log.log import Log
 from mclog.policies.choice import Choice
+from mclog.results.check import Check
 from mclog.results.comparison import Comparison
 from mclog.results.estimate import Estimate
 from mclog.results.report import Provenance, Report
@@ -45,6 +46,8 @@ def reporting(
         _add_state_ranges(log, scored)
     names = [choice.name for choice in choices]
     check = findings(log, scored.intake, scored, names, (compared or estimate).notes, [])
+    if scored.evaluation.splits:
+        check = _of_whole_log(check, checking(log, lambda _: choices, settings))
     if not check.trusted and estimate.target:
         estimate, check = (
             _without_verdict(estimate, estimate.target),
@@ -55,6 +58,14 @@ def reporting(
         settling = settling.with_columns(known.then(pl.col(end)).alias(end) for end in ("ci_low", "ci_high"))
     provenance = Provenance(command, __version__, list(scored.intake.layout.files))
     return Report(estimate, compared, check, provenance, None, settling, returns)
+
+
+def _of_whole_log(held_out: Check, whole: Check) -> Check:
+    """Only held-out episodes carry the answer, but any episode can show a fault or cover an action."""
+    pairs = zip(held_out.targets, whole.targets or held_out.targets, strict=True)
+    targets = [replace(target, coverage=everywhere.coverage) for target, everywhere in pairs]
+    problems = whole.problems or held_out.problems
+    return replace(whole, trusted=not problems, problems=problems, notes=held_out.notes, targets=targets)
 
 
 def _add_state_ranges(log: Log, scored: Scored) -> None:

@@ -43,8 +43,9 @@ def improve(
     settings = Settings(gamma, level, return_range, missing_states)
     check_choice("method", method, METHODS)
     check_number("epsilon", epsilon, 0, 1)
-    if holdout != 0:
-        check_number("holdout", holdout, 0, 1, strict=True)
+    check_number("holdout", holdout, 0, 1)
+    if holdout == 1:
+        raise UsageError("--holdout 1 leaves no episode to learn from.")
     min_visits = METHODS[method].min_visits if min_visits is None else min_visits
     check_number("min_visits", min_visits, 0, float("inf"))
     has_start = target is not None or bool(reading.get("target_prob") or reading.get("target_logp"))

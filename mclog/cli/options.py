@@ -32,14 +32,13 @@ class LogCommand(click.Command):
         self.params.insert(
             0, click.Argument(["log"], nargs=-1, required=True, type=click.Path(readable=False))
         )
-        several = any(param.name == "target" and param.multiple for param in self.params)
+        target = next((param for param in self.params if param.name == "target"), None)
         for name, annotation in Reading.__annotations__.items():
             kind, about = get_args(annotation)
-            if several and name.startswith("target_"):
-                about = about._replace(repeatable=True)
-            self.params.append(
-                ReadingOption([f"--{name.replace('_', '-')}"], **_described(name, kind, about))
-            )
+            described = _described(name, kind, about)
+            if target and name.startswith("target_"):
+                described |= {"multiple": True, "callback": target.callback}
+            self.params.append(ReadingOption([f"--{name.replace('_', '-')}"], **described))
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for title, reading in (("Options", False), ("Reading the log", True)):
@@ -56,13 +55,21 @@ def _described(name: str, kind: object, about: Help) -> dict[str, Any]:
     return {"help": about.text, "metavar": about.metavar, "multiple": about.repeatable}
 
 
+def _only_one(context: click.Context, option: click.Parameter, given: tuple[str, ...]) -> str | None:
+    """click would keep the last without a word."""
+    if len(given) > 1:
+        raise click.BadParameter("this command takes one target. `mclog compare` takes several.")
+    return given[0] if given else None
+
+
 def target_option(text: str, *, multiple: bool = False) -> Callable[[F], F]:
     """With `multiple`, --target-prob and --target-logp may be repeated too."""
     kinds = "a policy table, a column of probabilities, or uniform"
     return click.option(
         "--target",
         metavar="POLICY",
-        multiple=multiple,
+        multiple=True,
+        callback=None if multiple else _only_one,
         type=click.Path(readable=False),
         help=f"{text}: {kinds}.",
     )

@@ -15,7 +15,8 @@ from mclog.learning.policy import changes_frame, policy_frame
 from mclog.log.layout import Needs
 from mclog.log.log import Log
 from mclog.policies.choice import Choice, choose_table
-from mclog.policies.provenance import Fingerprint, Provenance, Split
+from mclog.policies.fingerprint import Fingerprint
+from mclog.policies.provenance import Provenance, Split
 from mclog.policies.table import load_policy
 from mclog.results.improvement import Improvement
 from mclog.results.values import Note
@@ -44,7 +45,8 @@ def improvement(
     evaluation = Evaluation(log, start, replace(settings, in_sample=True), needs)
     lesson = Lesson(evaluation, split, method.collectors, course.min_visits, course.epsilon)
     fingerprint = lesson.fingerprint
-    provenance = Provenance(split, fingerprint.log, fingerprint.ids, fingerprint.marks)
+    signs = fingerprint.sketches[lesson.keyed_by].signs()
+    provenance = Provenance(split, fingerprint.log, fingerprint.ids, lesson.keyed_by, signs)
     if evaluation.learned_here:
         _refuse_leak(start[0], split, fingerprint, log.name)
     learned = method.learn(lesson)
@@ -52,6 +54,9 @@ def improvement(
     if edges := evaluation.view.layout.bins:
         policy = policy.with_columns(bins=pl.lit(json.dumps(edges)))
     holdout, notes = None, list(learned.notes)
+    if not log.has_states and lesson.census.steps > lesson.census.episodes:
+        message = "No state column was found, so the policy acts alike at every step. Name one with --state."
+        notes.append(Note("no_state", message))
     if split.holdout:
         written = replace(load_policy(policy), name=output or "the learned policy")
         choice = replace(choose_table(log, written), fingerprint=fingerprint)

@@ -16,7 +16,8 @@ from mclog.errors import MclogError
 from mclog.estimators.greedy import greedy_pairs
 from mclog.log.codes import Recoding
 from mclog.policies.counted import PairCounts
-from mclog.policies.provenance import Fingerprint, Split
+from mclog.policies.fingerprint import Fingerprint
+from mclog.policies.provenance import Split
 from mclog.policies.targets import Target
 from mclog.results.values import Note
 from mclog.wording import counted
@@ -53,8 +54,8 @@ class _Learning:
 
 
 class _Identity:
-    def __init__(self) -> None:
-        self.fingerprint = Fingerprint()
+    def __init__(self, keyed_by: frozenset[str]) -> None:
+        self.fingerprint = Fingerprint(keyed_by)
 
     def add(self, sweep: Sweep) -> None:
         self.fingerprint.add(sweep.batch)
@@ -71,7 +72,14 @@ class Lesson:
     ) -> None:
         self.evaluation, self.split, self.min_visits, self.epsilon = evaluation, split, min_visits, epsilon
         learning = partial(_Learning, split, collectors)
-        whole: dict[str, Callable[[], Collector]] = {"counts": PairCounts, "identity": _Identity}
+        self.keyed_by = "id" if "episode" in evaluation.log.roles else "order"
+        keys = frozenset(
+            [self.keyed_by, *(c.provenance.keyed_by for c in evaluation.choices if c.provenance)]
+        )
+        whole: dict[str, Callable[[], Collector]] = {
+            "counts": PairCounts,
+            "identity": partial(_Identity, keys),
+        }
         intake = evaluation.tally(lambda: evaluation.plan({**whole, "learning": learning}))
         tally, self.census = intake.summary, intake.census
         if intake.undecided is not None or not tally.codes.pairs.count:

@@ -30,7 +30,7 @@ def policy_frame(lesson: Lesson, learned: Learned) -> pl.DataFrame:
     table, kept = np.zeros((codes.state_count, actions.count)), np.zeros(codes.state_count, bool)
     table[codes.state_of_pair, action_ranks[action_codes]] = probs
     kept[codes.state_of_pair] = keep
-    table[~kept] = (1 - epsilon) * table[~kept] + epsilon / actions.count
+    table = (1 - epsilon) * table + epsilon / actions.count
     in_order = codes.state_of_pair[lesson.order]
     in_order = in_order[np.append(True, np.diff(in_order) != 0)]
     places, columns = np.nonzero(table[in_order])

@@ -69,6 +69,8 @@ def order_faults(batch: Batch, closing: Ints) -> Iterator[Fault]:
         wrong = _following(batch, (times[1:] <= times[:-1]).fill_null(False).to_numpy(writable=True))
         rule = f"{layout.roles['time']} must order the rows of an episode, with no tie"
         repeats.append(Fault("tied_time", rule, wrong, "time", "Name a finer --time, or a --step."))
+        if times.dtype in (pl.Time, pl.Duration):
+            yield _midnight_fault(batch)
     if layout.flags:
         ends = np.logical_or.reduce([frame[flag].fill_null(False).to_numpy() for flag in layout.flags])
         rule = f"no row may come after an episode's end ({', '.join(layout.roles[f] for f in layout.flags)})"
@@ -86,6 +88,17 @@ def order_faults(batch: Batch, closing: Ints) -> Iterator[Fault]:
     yield Fault("reused_ids", rule, reused, None, way_out)
     for fault in repeats:
         yield fault._replace(rows=np.setdiff1d(fault.rows, reused)) if len(reused) else fault
+
+
+def _midnight_fault(batch: Batch) -> Fault:
+    """Sorted by time of day, an episode that crosses midnight has a gap of most of a day."""
+    hours = batch.frame["time"].cast(pl.Duration("ms")).to_physical().to_numpy() / 3.6e6
+    # Durations that pass a day, or that start at 0, are time elapsed.
+    clock = np.repeat((hours[batch.lasts] < 24) & (hours[batch.firsts] > 0), batch.lengths)
+    rows = _following(batch, (np.diff(hours) > 20) & (clock[1:] | (batch.frame["time"].dtype == pl.Time)))
+    rule = f"{batch.layout.roles['time']} has no date, so it must not leap by over 20 hours within an episode"
+    way_out = "If episodes cross midnight, add the date. If these are times elapsed, write them as numbers."
+    return Fault("ambiguous_time", rule, rows, "time", way_out)
 
 
 def absent(column: pl.Series) -> Bools:

@@ -16,6 +16,8 @@ from mclog.tables.selection import inert
 
 # Columns of a batch that no role names. ROW counts rows through all files, from 0.
 ROW, STATE, EXTRA, AGREES, KEPT = "row", "state:", "extra:", "agrees:", "kept:"
+# The field that --ids-per-file adds to an id.
+FILE_NUMBER = "file number"
 # The names that result tables and policy files use. A state column of such a name gets the prefix `state_`.
 RESERVED = frozenset(
     "action value ci_low ci_high visits mean_return ordinary weighted ess greedy_action "  # noqa: SIM905
@@ -123,7 +125,13 @@ class Layout:
 
     def states(self, raw: pl.DataFrame) -> pl.DataFrame:
         states = flat_states([raw[name] for name in self.roles.columns.get("state", ())])
+        if self.roles.fields and states.width:
+            states = pl.DataFrame({name: states[name] for name in self._named_fields(states.columns)})
         return binned(states, self.bins) if self.bins else states
+
+    def _named_fields(self, fields: list[str]) -> Iterator[str]:
+        present = [*self.roles.present, *(name for name in fields if name not in self.roles.present)]
+        return (Roles(self.roles.log, present).named(name, "--state") for name in self.roles.fields)
 
     def canonical(self, raw: pl.DataFrame, rows: Ints, first_episode: int) -> pl.DataFrame:
         """Rename, flatten and number rows. Nothing here depends on their order, where the log has ids."""
@@ -160,7 +168,7 @@ class Layout:
             ends = self.ends(raw)
             ids = [pl.Series("episode", first_episode + np.cumsum(ends) - ends)]
         if self.reading.get("ids_per_file") and len(self.files) > 1:
-            ids.insert(0, pl.Series("file number", self.file_of(rows) + 1))
+            ids.insert(0, pl.Series(FILE_NUMBER, self.file_of(rows) + 1))
         return (ids[0] if len(ids) == 1 else pl.DataFrame(ids).to_struct()).alias("episode")
 
 

@@ -52,12 +52,14 @@ class Log:
             # Where time limits alone part the episodes, rows after the last one are known to be unfinished.
             roles.columns.setdefault("terminated", roles.columns["truncated"])
 
-    def use_bins(self, edges: Edges) -> None:
+    def use_bins(self, edges: Edges, policy: str) -> None:
         """Cut states as they were cut when a policy was learned."""
         for name, cuts in edges.items():
             if not isinstance(self.bins.get(name, 0), int) and self.bins[name] != cuts:
                 raise MclogError(
-                    f"{self.name}: {name} cannot be cut at two sets of edges. A policy brings its own."
+                    f"{self.name}: {name} cannot be cut at two sets of edges, and {policy} brings its own. "
+                    "Score such policies one at a time, or give them the same edges: learn the later one "
+                    "with --target EARLIER in place of --bins."
                 )
             self.bins[name] = cuts
 
@@ -84,7 +86,7 @@ class Log:
             columns["state"] = list(
                 dict.fromkeys(roles.named(split_name(name)[0], "--bins") for name in self.bins)
             )
-        return View(self, Roles(roles.log, roles.present, columns, twins), needs)
+        return View(self, replace(roles, columns=columns, twins=twins), needs)
 
     def admit(self, intake: Intake[Any]) -> None:
         """Refuse the log if a pass found faults in it."""

@@ -66,6 +66,8 @@ class Roles:
     present: Sequence[str]
     columns: dict[str, list[str]] = field(default_factory=dict)
     twins: dict[str, list[str]] = field(default_factory=dict)
+    # Of a struct state, if --state names some of its fields.
+    fields: list[str] = field(default_factory=list)
 
     def __contains__(self, role: str) -> bool:
         return role in self.columns
@@ -75,6 +77,8 @@ class Roles:
 
     def named(self, name: str, by: str) -> str:
         """The column that an option names."""
+        if not isinstance(name, str):
+            raise UsageError(f"{by} takes a column's name, not {name!r}.")
         found = matching(name, self.present)
         if len(found) != 1:
             fault = "several columns are" if found else "no column is"
@@ -95,6 +99,9 @@ def find_roles(log: str, present: Sequence[str], reading: Reading) -> Roles:
     for role in NAMES:
         if (given := reading.get(role)) is not None:
             names = _names(role, given, present)
+            if role == "state" and not any(matching(name, present) for name in names):
+                roles.fields = names
+                continue
             roles.columns[role] = list(dict.fromkeys(roles.named(name, option(role)) for name in names))
     aside = _set_aside(roles, reading)
     # A state or an action may be given a column that also counts steps.
@@ -106,6 +113,8 @@ def find_roles(log: str, present: Sequence[str], reading: Reading) -> Roles:
         found = (default and matching(default, free)) or [c for name in others for c in matching(name, free)]
         if found:
             roles.columns[role], roles.twins[role] = found[:1], found[1:]
+    if roles.fields and "state" not in roles:
+        roles.named(roles.fields[0], "--state")
     return roles
 
 

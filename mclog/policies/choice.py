@@ -13,7 +13,8 @@ from mclog.log.log import Log, View
 from mclog.log.roles import matching, option
 from mclog.options import Reading
 from mclog.policies.counted import counted_policy, logged_actions
-from mclog.policies.provenance import Fingerprint, Provenance, read_provenance
+from mclog.policies.fingerprint import Fingerprint
+from mclog.policies.provenance import Provenance, read_provenance
 from mclog.policies.table import PolicyFile, load_policy
 from mclog.policies.targets import ColumnTarget, FunctionTarget, TableTarget, Target, UniformTarget
 
@@ -102,7 +103,7 @@ def _column(name: str, logarithm: bool) -> Choice:
 def choose_table(log: Log, policy: PolicyFile) -> Choice:
     _refuse_densities(log, policy.name)
     if "bins" in policy.recorded:
-        log.use_bins(recorded_edges(policy.recorded["bins"], policy.name))
+        log.use_bins(recorded_edges(policy.recorded["bins"], policy.name), policy.name)
 
     def bind(view: View) -> Target:
         states = view.state_schema if log.has_states else pl.Schema()

@@ -13,6 +13,7 @@ from mclog.tables.times import read_times, time_spelling
 
 _NUMBER = r"^[+\-−]?((0|[1-9]\d*)([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?$"
 _GROUPED = r"^[+\-−]?[1-9]\d{0,2}([\s'’.,]\d{3})+$"
+_ISO_DURATION = r"^(-?)P(?:(\d+)D)?T?(?:(\d+)H)?(?:(\d+)M)?(?:([\d.]+)S)?$"
 _FLAGS = {"true": "1", "false": "0"}
 _LOOSE_FLAGS = {**_FLAGS, "yes": "1", "no": "0", "t": "1", "f": "0"}
 
@@ -27,6 +28,8 @@ def in_type(values: pl.Series, dtype: pl.DataType) -> pl.Series:
         return _lists(values, dtype)
     if values.dtype.is_temporal() and values.dtype.base_type() == dtype.base_type():
         return _same_moments(values, dtype)
+    if dtype == pl.Duration and values.dtype == pl.String and values.str.contains(_ISO_DURATION).all():
+        return _iso_durations(values).cast(dtype)
     if dtype == pl.Binary:  # text formats hold bytes in hexadecimal
         return as_text(values).str.decode("hex", strict=False)
     text = as_text(values)
@@ -122,6 +125,15 @@ def _moments(text: pl.Series, dtype: pl.DataType) -> pl.Series:
     if dtype == pl.Time:
         return moments.dt.total_nanoseconds().cast(dtype, strict=False)
     return _same_moments(moments, dtype)
+
+
+def _iso_durations(text: pl.Series) -> pl.Series:
+    """`P1DT2H`, as text formats hold a duration."""
+    sign, *parts = text.str.extract_groups(_ISO_DURATION).struct.unnest()
+    days, hours, minutes, seconds = (part.cast(pl.Float64, strict=False).fill_null(0) for part in parts)
+    total = (((days * 24 + hours) * 60 + minutes) * 60).cast(pl.Int64) * 10**9
+    total += (seconds * 1e9).round().cast(pl.Int64)
+    return (-total).zip_with(sign == "-", total).cast(pl.Duration("ns")).alias(text.name)
 
 
 def _same_moments(moments: pl.Series, dtype: pl.DataType) -> pl.Series:

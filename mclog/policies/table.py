@@ -121,6 +121,10 @@ def load_policy(source: object) -> PolicyFile:
     """Read a path, a frame, or a dict: `{state: action}` or `{state: {action: prob}}`."""
     if isinstance(source, Mapping):
         return _from_dict(source)
+    if getattr(source, "ndim", None) == 1 and (
+        as_dict := getattr(source, "to_dict", None)
+    ):  # a pandas Series
+        return _from_dict(as_dict())
     with open_source(source) as opened:
         selection = opened.select(dict.fromkeys(opened.columns, "raw"))
         frames = [frame for part in selection.parts for frame in part.frames()]

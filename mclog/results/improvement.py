@@ -52,7 +52,7 @@ class Improvement(Result):
             notes = notes + [note for note in self.holdout.notes if note.code != "held_out"]
         size = counted(self.states, "state")
         if self.kept_states:
-            size += f", {self.kept_states:,} of which keep the logging policy for lack of evidence"
+            size += f", with the logging policy kept in {self.kept_states:,} for lack of evidence"
         written = f"Wrote {self.output}: {size}." if self.output else f"The policy has {size}."
         footing = [written, *(f"Note: {note.message}" for note in notes), roles_line(self.columns)]
         return [*blocks, *self._changes(), "\n".join(footing)]

@@ -18,4 +18,6 @@ def plain(value: Any) -> Any:
         return [plain(item) for item in value]
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else None
+    if isinstance(value, bytes):
+        return value.hex()
     return value if value is None or isinstance(value, int | str) else str(value)

@@ -1,6 +1,7 @@
 """Gymnasium environments with discrete actions: playing them, and reading their transitions."""
 
 import math
+import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -33,7 +34,9 @@ HARMLESS_WRAPPERS = ("OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatis
 def make(identifier: str, max_steps: int | None) -> Any:
     gymnasium = import_extra("gymnasium", "gym")
     try:
-        return gymnasium.make(identifier, max_episode_steps=max_steps)
+        # What Gymnasium warns of an old version, its error says again.
+        with warnings.catch_warnings(record=True):
+            return gymnasium.make(identifier, max_episode_steps=max_steps)
     except (gymnasium.error.Error, ImportError, ValueError) as error:
         raise MclogError(f"gym:{identifier}: {error}") from error
 

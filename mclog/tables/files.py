@@ -76,7 +76,7 @@ def natural_key(name: str) -> list[tuple[str, int]]:
 
 
 def find_files(source: object) -> list[File]:
-    """Every data file of a path or a list of paths, in natural order. There is at least one."""
+    """Every data file of a path or a list of paths, in the order given. There is at least one."""
     names = path_names(source)
     if not names:
         raise UsageError("name at least one file, folder or glob.")
@@ -87,12 +87,23 @@ def find_files(source: object) -> list[File]:
         with decoding(without_query(name)):
             root, found = _expand(name)
         roots.append(root)
-        files += found
+        files += sorted(found, key=_natural)
     _refuse_repeats(files)
     levels = zip(*(root.split("/") for root in roots), strict=False)
     depth = len(list(takewhile(lambda level: len(set(level)) == 1, levels)))
     files = [replace(file, partition=_partition(file.path.split("/")[depth:-1])) for file in files]
-    return sorted(files, key=lambda file: (natural_key(file.path), file.path))
+    # A shell puts part-10 before part-2, so names that differ only in their numbers go by those.
+    series = [re.sub(r"[0-9]+", "0", file.path) for file in files]
+    waiting: dict[str, list[File]] = {}
+    for name, file in sorted(
+        zip(series, files, strict=True), key=lambda item: _natural(item[1]), reverse=True
+    ):
+        waiting.setdefault(name, []).append(file)
+    return [waiting[name].pop() for name in series]
+
+
+def _natural(file: File) -> tuple[list[tuple[str, int]], str]:
+    return natural_key(file.path), file.path
 
 
 def _locate(name: str) -> tuple[FileSystem, str]:

@@ -14,7 +14,8 @@ from mclog import MclogError, UsageError
 from mclog.cli.main import main
 from mclog.log.layout import Needs
 from mclog.log.log import open_log
-from mclog.policies.provenance import Fingerprint, Split
+from mclog.policies.fingerprint import Fingerprint
+from mclog.policies.provenance import Split
 
 
 @pytest.fixture
@@ -24,7 +25,7 @@ def out(tmp_path):
 
 class Identity(Fingerprint):
     def __init__(self):
-        super().__init__()
+        super().__init__(frozenset())
         self.held_out = set()
 
     def add(self, batch):

@@ -164,3 +164,32 @@ def test_more_passes_do_not_parse_a_text_file_again(tmp_path, monkeypatch, suffi
     write_tables({(path := tmp_path / f"log{suffix}"): log.with_columns(state=pl.int_range(pl.len()))})
     assert mclog.estimate(path, target="uniform").states is None
     assert len(reads) == 2  # once for the names of its columns
+
+
+def test_files_count_in_the_order_given_save_for_their_numbers(tmp_path):
+    rows = {"jan": [(1, 0), (1, 1), (10, 0)], "feb-2": [(10, 1), (1, 0)], "feb-10": [(1, 1)]}
+    for name, part in rows.items():
+        pl.DataFrame(part, ["reward", "done"], orient="row").write_csv(tmp_path / f"{name}.csv")
+    result = mclog.estimate([tmp_path / f"{name}.csv" for name in ("jan", "feb-10", "feb-2")])
+    assert (result.behavior.value, result.unfinished) == (8, 0)
+
+
+@pytest.mark.parametrize("dtype", [pl.String, pl.Time])
+def test_times_of_day_that_may_cross_midnight_are_refused(dtype):
+    def value(*times):
+        clock = pl.Series(times) if dtype == pl.String else pl.Series(times).str.to_time()
+        return mclog.estimate(pl.DataFrame({"episode": 0, "timestamp": clock, "reward": [1, 2]}), gamma=0)
+
+    assert value("23:59:59", "08:00:00").behavior.value == 2
+    with pytest.raises(mclog.MclogError, match="cross midnight"):
+        value("23:59:59", "00:00:02")
+
+
+def test_some_fields_of_a_struct_may_be_the_state():
+    log = mclog.simulate("blackjack", episodes=200, seed=0).log
+    of_fields, of_columns = (
+        mclog.estimate(form, state="Player Sum,usable_ace").states for form in (log, log.unnest("state"))
+    )
+    assert of_fields.equals(of_columns) and "dealer_card" not in of_fields
+    with pytest.raises(mclog.MclogError, match=r"no column is named total \(--state\).*dealer_card"):
+        mclog.estimate(log, state="total")

@@ -7,6 +7,7 @@ import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
 
+import mclog
 from mclog.errors import MclogError
 from mclog.policies.matching import in_type
 from mclog.policies.table import load_policy, write_policy
@@ -119,3 +120,11 @@ def test_every_type_reads_back(tmp_path, suffix):
     assert_reads_back(
         states, pl.Series([{"x": 1, "y": "a"}, {"x": 2, "y": "007"}]), tmp_path / f"policy.{suffix}"
     )
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl", "xlsx"])
+def test_durations_read_back(suffix, tmp_path):
+    waits = pl.Series([0, -1_500, 60_000, 90_061_001, 86_400_000 * 400]).cast(pl.Duration("ms"))
+    log = pl.DataFrame({"state": waits, "action": waits.reverse(), "reward": range(5), "propensity": 1.0})
+    mclog.improve(log, bandit=True, holdout=0, output=(path := tmp_path / f"policy.{suffix}"))
+    assert mclog.estimate(log, bandit=True, target=path, in_sample=True).target.ess == 5

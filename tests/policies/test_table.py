@@ -241,3 +241,8 @@ def test_any_table_gives_a_policy_or_a_message(columns, state, action, data):
         assert str(error).startswith("the policy: ")
     else:
         assert policy.frame.group_by("state").agg(pl.sum("prob"))["prob"].to_numpy() == pytest.approx(1)
+
+
+def test_a_pandas_series_is_a_dict():
+    series = pl.DataFrame({"s": ["A", "B"], "a": ["go", "stop"]}).to_pandas().set_index("s")["a"]
+    assert load_policy(series).table.rows() == [("A", "go"), ("B", "stop")]

@@ -56,7 +56,13 @@ def test_completion(typed, offered):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "status"), [([SAMPLE, "--gamma", "2"], 2), ([SAMPLE, "--nope"], 2), (["absent.csv"], 1)]
+    ("arguments", "status"),
+    [
+        ([SAMPLE, "--target", "uniform", "--target", "target_prob"], 2),
+        ([SAMPLE, "--gamma", "2"], 2),
+        ([SAMPLE, "--nope"], 2),
+        (["absent.csv"], 1),
+    ],
 )
 def test_errors_go_to_stderr_with_their_status(arguments, status):
     done = run("estimate", *arguments)

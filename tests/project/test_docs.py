@@ -70,7 +70,7 @@ def test_the_readme_lists_every_page():
 @pytest.mark.parametrize("name", main.commands)
 def test_every_option_is_in_the_reference(name):
     sections = dict(re.findall(r"^#+ (.*)\n((?:(?!#).*\n)*)", REFERENCE, re.M))
-    rows = [row for row in sections["Shared options"].splitlines() if name in row.rpartition("` |")[2]]
+    rows = [row for row in sections["Shared options"].splitlines() if name in "".join(row.split(" | ")[1:2])]
     documented = sections[name] + sections["Reading options"] + "".join(rows) + "--json"
     options = [param for param in main.commands[name].params if isinstance(param, click.Option)]
     flags = {flag for option in options for flag in option.opts + option.secondary_opts}

@@ -10,7 +10,7 @@ import mclog
 
 SIDES = ["[-inf, 0)", "[0, inf)"]
 SUMS = ["[-inf, 20)", "[20, inf)"]
-LEARNED_FROM = f"mclog/1 holdout=0.3 seed=0 log={0:016x} ids={0:016x}"
+LEARNED_FROM = f"mclog/1 holdout=0.3 seed=0 log={0:016x} ids={0:016x} by_id={0:0128x}"
 
 
 def learned(columns, bins):

@@ -65,7 +65,7 @@ def test_globs_urls_and_names_that_look_like_globs(tmp_path):
     assert read_table("a?.csv").rows() == [(1,)]
     assert read_table("d/*/*.csv").rows() == [(2, "x y")]
     assert (
-        read_table("d/**/*.csv").rows() == read_table(["d/k=z", "d/k=x%20y"]).rows() == [(2, "x y"), (3, "z")]
+        read_table("d/**/*.csv").rows() == read_table(["d/k=x%20y", "d/k=z"]).rows() == [(2, "x y"), (3, "z")]
     )
     assert read_table(f"file://{tmp_path}/d/*/*.csv").rows() == [(2, "x y")]
     assert read_table("d/k=x%20y/b.csv").columns == ["n"]

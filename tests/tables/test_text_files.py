@@ -85,7 +85,7 @@ def test_a_windows_encoding_that_shows_only_late(tmp_path, monkeypatch, encoding
         ('a,b\n1,2\n3,"x\n4,5\n', "row 2 has a quote"),
         ('a,b\n1,"x\n2,y\n3,"z\n', "row 1 has a quote"),
         ("a,b,a\n1,2,3\n", "2 columns named a"),
-        (gzip.compress(CLEAN.encode())[:-9], "cut off"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-9], "cut off"),
         (b"\x80\x04\x95 pickled", "pickle"),
         (CLEAN.replace("é", "e").encode("utf-16-le"), "UTF-8"),
     ],

@@ -94,11 +94,26 @@ def rows() -> Iterator[tuple]:
     """The work, how to time it, what it is held against, and how to time that."""
     for shape in ("short", "mid", "long"):
         for name in ("duckdb", "numpy", "decode"):
-            yield f"20M rows, `{shape}`", lambda s=shape: estimate(log(s)), name, lambda n=name, s=shape: rival(n, log(s))
+            yield (
+                f"20M rows, `{shape}`",
+                lambda s=shape: estimate(log(s)),
+                name,
+                lambda n=name, s=shape: rival(n, log(s)),
+            )
     if python := os.environ.get("SCOPE_RL_PYTHON"):
         alone = lambda: run("estimate", log("fixed"), "--no-tables")
-        yield "20M rows, `fixed`, value alone", alone, "SCOPE-RL", lambda: rival("scope_rl", log("fixed"), python)
-    yield "200M rows, `mid`", lambda: estimate(log("mid", "2e8")), "decode", lambda: rival("decode", log("mid", "2e8"))
+        yield (
+            "20M rows, `fixed`, value alone",
+            alone,
+            "SCOPE-RL",
+            lambda: rival("scope_rl", log("fixed"), python),
+        )
+    yield (
+        "200M rows, `mid`",
+        lambda: estimate(log("mid", "2e8")),
+        "decode",
+        lambda: rival("decode", log("mid", "2e8")),
+    )
     for form in ("shuffled", "interleaved"):
         path = lambda form=form: log("mid", form=form)
         yield f"20M rows, {form}", lambda p=path: estimate(p()), "duckdb", lambda p=path: rival("duckdb", p())

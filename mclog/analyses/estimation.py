@@ -8,8 +8,9 @@ from mclog.analyses.notes import coverage_notes, weight_notes
 from mclog.analyses.retabulation import HeadlineTables
 from mclog.analyses.tables import Tables
 from mclog.analyses.visits import HardlyRepeats, TableSpec, Visits
-from mclog.log.layout import Needs
+from mclog.log.layout import EXTRA, STATE, Needs
 from mclog.log.log import Log
+from mclog.log.roles import matching
 from mclog.policies.choice import Choice
 from mclog.results.estimate import Estimate
 from mclog.results.values import Note
@@ -29,6 +30,7 @@ class Wishes:
     every: bool = False
     by: str | None = None
     needs: Needs = Needs()  # noqa: RUF009
+    all_pairs: bool = False  # the differences between targets
 
 
 def estimation(
@@ -40,17 +42,14 @@ def estimation(
     )
     if wishes.tables is False or not (log.has_states or "action" in log.roles):
         spec = None
-    by = None if wishes.by is None else log.roles.named(wishes.by, "--by")
+    by, segmenting = (None, Needs()) if wishes.by is None else _segment_column(log, wishes.by)
     notes: list[Note] = []
     while True:
-        needs = wishes.needs | Needs(
-            states=spec is not None and log.has_states,
-            actions=bool(spec and spec.actions),
-            labels=(by,) if by else (),
-        )
+        tabling = Needs(states=spec is not None and log.has_states, actions=bool(spec and spec.actions))
         tables = {"visits": partial(Visits, spec)} if spec else {}
         try:
-            scored = Evaluation(log, choices, settings, needs).run({**tables, **collectors}, by=by)
+            evaluation = Evaluation(log, choices, settings, wishes.needs | segmenting | tabling)
+            scored = evaluation.run({**tables, **collectors}, all_pairs=wishes.all_pairs, by=by)
             if spec:
                 visits = scored.tally["visits"]
                 visits.refuse_rare_labels(scored.tally.codes, visits.steps)
@@ -66,12 +65,25 @@ def estimation(
             )
 
 
+def _segment_column(log: Log, by: str) -> tuple[str, Needs]:
+    """The column of a batch that `--by` means: one of the log, or a field or the bins of the state."""
+    roles = log.roles
+    if log.has_states and isinstance(by, str) and (log.bins or not matching(by, roles.present)):
+        fields = list(log.view(Needs(states=True)).state_schema)
+        if found := matching(by, fields):
+            return STATE + found[0], Needs(states=True)
+    return EXTRA + (column := roles.named(by, "--by")), Needs(labels=(column,))
+
+
 def answer(scored: Scored, notes: list[Note]) -> Estimate:
     scores, codes, visits = scored.scores, scored.tally.codes, scored.tally.collectors.get("visits")
     target = scores.target(0) if scored.evaluation.targets else None
     if target:
-        notes = [*weight_notes(scores, 0), *(coverage_notes(visits, codes) if visits else ()), *notes]
+        gaps = coverage_notes(visits, codes, held_out=bool(scored.evaluation.splits)) if visits else ()
+        notes = [*weight_notes(scores, 0), *gaps, *notes]
     tables = _tables(scored, visits) if visits else None
+    if tables and target and scores.impossible(0):
+        tables.withhold_intervals()
     if target and target.estimator != "weighted":
         left = ["the tables"] * (type(tables) is Tables) + ["the segments"] * bool(scores.values.by)
         if left:

@@ -94,12 +94,12 @@ def model_suggestion(codes: PairCodes, scores: Scores, targets: range) -> Iterat
     if any(width is None or width > WIDE * usual for width in widths):
         yield Note(
             "try_model",
-            "States repeat in this log, so if they are Markov, `mclog estimate --estimator model` can give "
-            "a much narrower interval. It tests that assumption.",
+            "States repeat in this log, so if they are Markov, `--estimator model` of estimate and compare "
+            "can give a much narrower interval. It tests that assumption.",
         )
 
 
-def coverage_notes(visits: Visits, codes: PairCodes) -> Iterator[Note]:
+def coverage_notes(visits: Visits, codes: PairCodes, *, held_out: bool) -> Iterator[Note]:
     mass = visits.unlogged_mass(codes)
     if mass is None or not mass.any():
         return
@@ -108,5 +108,6 @@ def coverage_notes(visits: Visits, codes: PairCodes) -> Iterator[Note]:
     where = ""
     if codes.states.count:
         worst = codes.state_labels((mass * counts).argmax(keepdims=True)).row(0, named=True)
-        where = f" there in {counted(int((mass > 0).sum()), 'state')} (most: {shown(worst)})"
-    yield Note("unlogged_actions", f"The target takes actions that were never logged{where}: {share}.")
+        where = f", in {counted(int((mass > 0).sum()), 'state')} (most: {shown(worst)})"
+    lack = "that the held-out episodes lack" if held_out else "that were never logged"
+    yield Note("unlogged_actions", f"The target takes actions {lack}: {share}{where}.")

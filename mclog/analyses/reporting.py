@@ -14,9 +14,8 @@ from mclog.analyses.draws import SAMPLED_ROWS, Draws
 from mclog.analyses.estimation import Wishes, estimation
 from mclog.analyses.evaluation import Scored, Settings
 from mclog.analyses.profile import Profile
-from mclog.analyses.tables import nullable
+from mclog.analyses.tables import nullable, without_intervals
 from mclog.analyses.tally import Tally
-from mclog.analyses.values import Values
 from mclog.estimators.cells import Cells, merge_cells, ordinary, weighted
 from mclog.estimators.intervals import value_interval
 from mclog.log.log import Log
@@ -35,11 +34,9 @@ MOST_RANGES = 40
 def reporting(
     log: Log, choices: list[Choice], settings: Settings, tables: bool | None, command: str
 ) -> Report:
-    collectors = dict(check_collectors(log, len(choices), curves=True))
-    if len(choices) > 1:
-        collectors["values"] = partial(Values, len(choices), all_pairs=True)
-    needs = replace(check_needs(log), states=False)
-    estimate, scored = estimation(log, choices, settings, Wishes(tables, needs=needs), collectors)
+    collectors = check_collectors(log, len(choices), curves=True)
+    wishes = Wishes(tables, needs=replace(check_needs(log), states=False), all_pairs=True)
+    estimate, scored = estimation(log, choices, settings, wishes, collectors)
     compared = comparison(scored) if len(choices) > 1 else None
     settling, returns = _settling(scored), _returns(scored.tally["profile"])
     if tables is None and log.has_states and not scored.intake.layout.needs.states:
@@ -93,10 +90,8 @@ def _still(notes: list[Note]) -> list[Note]:
 
 
 def _without_verdict(estimate: Estimate, target: TargetValue) -> Estimate:
-    unknown = pl.lit(None, pl.Float64)
     states, actions = (
-        None if table is None else table.with_columns(ci_low=unknown, ci_high=unknown)
-        for table in (estimate.states, estimate.actions)
+        None if table is None else without_intervals(table) for table in (estimate.states, estimate.actions)
     )
     return replace(
         estimate, target=_withheld(target), states=states, actions=actions, notes=_still(estimate.notes)

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import polars as pl
 
 from mclog.analyses.tables import Tables, nullable
-from mclog.compiled import Bools, Floats, Ints
-from mclog.estimators.greedy import greedy_pairs
+from mclog.compiled import Floats
 from mclog.estimators.intervals import Interval
 
 
@@ -29,8 +28,3 @@ class HeadlineTables(Tables):
     def _replace(self, states: Sequence[pl.Expr | pl.Series], pairs: Sequence[pl.Expr | pl.Series]) -> None:
         self.state_rows = self.state_rows.with_columns(states)
         self.pair_rows = None if self.pair_rows is None else self.pair_rows.with_columns(pairs)
-
-    def greedy(self, eligible: Bools | None = None) -> Ints:
-        assert self.pair_rows is not None
-        values, visits = (self.pair_rows[name].to_numpy() for name in ("value", "visits"))
-        return greedy_pairs(values, visits, self.codes.state_of_pair, self.pair_order, self.codes.state_count)

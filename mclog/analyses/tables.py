@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 
 from mclog.analyses.visits import VisitCells, Visits
-from mclog.compiled import Bools, Floats, Ints
+from mclog.compiled import Floats, Ints
 from mclog.estimators.cells import effective_size, mean_return, ordinary, weighted
 from mclog.estimators.greedy import greedy_pairs
 from mclog.estimators.intervals import value_interval
@@ -18,6 +18,10 @@ _BLOCK = 16_384
 def nullable(name: str, values: Floats) -> pl.Series:
     """No evidence, an open end and a number beyond the range of a float are all null."""
     return pl.Series(name, np.where(np.isfinite(values), values, np.nan), nan_to_null=True)
+
+
+def without_intervals(table: pl.DataFrame) -> pl.DataFrame:
+    return table.with_columns(ci_low=pl.lit(None, pl.Float64), ci_high=pl.lit(None, pl.Float64))
 
 
 def _columns(table: VisitCells, count: int, off_policy: bool, limits: Limits, level: float) -> pl.DataFrame:
@@ -56,13 +60,15 @@ class Tables:
             self.pair_rows = _columns(visits.pairs, codes.pairs.count, spec.off_policy, limits, level)
             self.pair_order = pair_order(codes, self.state_ranks)
 
-    def greedy(self, eligible: Bools | None = None) -> Ints:
+    def greedy(self) -> Ints:
         """For each state, the code of its best pair, or −1."""
         assert self.pair_rows is not None
-        values = self.pair_rows["weighted" if "weighted" in self.pair_rows else "mean_return"].to_numpy()
-        values = values if eligible is None else np.where(eligible, values, np.nan)
-        visits = self.pair_rows["visits"].to_numpy()
+        values, visits = (self.pair_rows[name].to_numpy() for name in ("value", "visits"))
         return greedy_pairs(values, visits, self.codes.state_of_pair, self.pair_order, self.codes.state_count)
+
+    def withhold_intervals(self) -> None:
+        self.state_rows = without_intervals(self.state_rows)
+        self.pair_rows = None if self.pair_rows is None else without_intervals(self.pair_rows)
 
     def states(self) -> pl.DataFrame | None:
         if not self.codes.states.count:

@@ -11,7 +11,6 @@ from mclog.estimators.cells import UNWEIGHTED, Cells, add_samples, empty_cells, 
 from mclog.estimators.reach import Reach
 from mclog.estimators.sweeps import Scaled, scaled, weight_gaps
 from mclog.log.codes import Codes, Recoding
-from mclog.log.layout import EXTRA
 
 # Targets are numbered from 0. This is the logging policy's number.
 BEHAVIOR = -1
@@ -44,12 +43,13 @@ class Returns:
 
 
 class Values:
-    """All that the policies' values and intervals need. With `by`, the same within each of its labels."""
+    """All that values and intervals need: overall, and within each label of the batch column `by`."""
 
     def __init__(self, targets: int, all_pairs: bool = False, by: str | None = None) -> None:
         self.overall, self.reach = Returns(targets, all_pairs), Reach()
         self.per_decision = np.zeros(targets)
-        self.by, self.segments, self.segment_codes = by, Returns(targets), Codes()
+        self._column, self.by = by, by and by.partition(":")[2]
+        self.segments, self.segment_codes = Returns(targets), Codes()
         self.segment_varies = False
 
     def add(self, sweep: Sweep) -> None:
@@ -61,9 +61,9 @@ class Values:
             with np.errstate(all="ignore"):
                 self.per_decision[target] += swept.per_decision_returns.sum()
         self.overall.add(sweep, weights)
-        if self.by is not None:
+        if self._column is not None:
             # The first row's label: a later one may depend on the actions, and would bias the segment.
-            labels = batch.frame[EXTRA + self.by].alias(self.by)
+            labels = batch.frame[self._column].rename(str(self.by))
             firsts = labels.gather(batch.firsts)
             self.segment_varies |= not firsts.equals(labels.gather(batch.lasts))
             groups = self.segment_codes.encode(firsts.to_frame())

@@ -97,10 +97,6 @@ def step_weights(ratios: Scaled, offsets: Ints) -> tuple[Scaled, Scaled]:
     return Scaled(mantissas[0], scales[0]), Scaled(mantissas[1], scales[1])
 
 
-def remaining_weights(ratios: Scaled, offsets: Ints) -> Scaled:
-    return step_weights(ratios, offsets)[0]
-
-
 @kernel
 def _forward_products(
     reward: Floats, ratio: Floats, ratio_scale: Ints, offsets: Ints, gamma: float
@@ -126,12 +122,6 @@ def episode_sums(reward: Floats, ratios: Scaled, offsets: Ints, gamma: float) ->
     """For each episode: ρ₀, and Σₜ γᵗ ρ₀:ₜ Rₜ₊₁, in which a reward has the ratios up to its own step."""
     mantissa, scale, totals = _forward_products(reward, *ratios, offsets, gamma)
     return Scaled(mantissa, scale) if scale.any() else scaled(mantissa), totals
-
-
-def per_decision_returns(
-    reward: Floats, ratio: Floats, ratio_scale: Ints, offsets: Ints, gamma: float
-) -> Floats:
-    return episode_sums(reward, Scaled(ratio, ratio_scale), offsets, gamma)[1]
 
 
 def weight_gaps(first: Scaled, second: Scaled) -> Scaled:

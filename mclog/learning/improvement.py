@@ -61,6 +61,11 @@ def improvement(
         written = replace(load_policy(policy), name=output or "the learned policy")
         choice = replace(choose_table(log, written), fingerprint=fingerprint)
         holdout, _ = estimation(log, [choice], settings, Wishes(), {})
+        if course.method not in ("model", "safe") and any(note.code == "try_model" for note in holdout.notes):
+            message = (
+                "On long episodes whose states repeat, `--method model` often learns a far better policy."
+            )
+            notes.append(Note("try_model", message))
     elif lesson.census.unfinished and log.reading.get("unfinished") != "keep":
         notes.append(
             Note("unfinished_episodes", f"Unfinished episodes are left out: {lesson.census.unfinished:,}.")

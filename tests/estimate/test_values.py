@@ -231,3 +231,22 @@ def test_impossible_probabilities_get_no_verdict():
     result = mclog.estimate(log)
     assert (result.target.verdict, result.target.difference.ci_low) == ("inconclusive", None)
     assert "impossible_probabilities" in codes(result)
+
+
+def test_segments_may_be_a_field_or_the_bins_of_the_state():
+    log = mclog.simulate("blackjack", episodes=300, seed=0).log
+    flat = log.unnest("state")
+    assert mclog.estimate(log, by="usable_ace").segments.equals(
+        mclog.estimate(flat, by="usable_ace").segments
+    )
+    binned = mclog.estimate(flat, state="player_sum", bins={"player_sum": [17]}, by="player_sum").segments
+    low = flat.filter(step=0)["player_sum"].lt(17).sum()
+    assert binned["player_sum", "episodes"].rows() == [("[-inf, 17)", low), ("[17, inf)", 300 - low)]
+
+
+def test_impossible_probabilities_leave_no_interval_in_the_tables():
+    result = mclog.estimate(
+        textbook.random_log(0, episodes=300).with_columns(behavior_prob=0.5, target_prob=0.6)
+    )
+    assert "impossible_probabilities" in [note.code for note in result.notes]
+    assert result.states["ci_low"].is_null().all() and result.actions["ci_high"].is_null().all()

@@ -60,8 +60,11 @@ class kernel(Generic[P, R]):
             expect_rows(max((len(arg) for arg in args if isinstance(arg, np.ndarray)), default=0))
             if _rows_seen <= INTERPRETED_ROWS:
                 with np.errstate(all="ignore"):
-                    return self.function(*args, **kwargs)
+                    return self.interpreted(*args, **kwargs)
         return self.compiled()(*args, **kwargs)
+
+    def interpreted(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self.function(*args, **kwargs)
 
     def compiled(self) -> Callable[P, R]:
         """The compiled function, for work that is large although its arguments are small."""
@@ -69,6 +72,17 @@ class kernel(Generic[P, R]):
             if self._compiled is None:
                 self._compiled = _compile(self.function)
             return self._compiled
+
+
+class record_kernel(kernel[P, None]):
+    """A kernel that only updates fields of the records in its first argument. Python is quicker on dicts."""
+
+    def interpreted(self, *args: Any, **kwargs: Any) -> None:
+        records, *others = args
+        dicts = [dict(zip(records.dtype.names, row, strict=True)) for row in records.tolist()]
+        function: Callable[..., None] = self.function
+        function(dicts, *others, **kwargs)
+        records[:] = [tuple(fields.values()) for fields in dicts]
 
 
 @cache

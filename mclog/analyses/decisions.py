@@ -25,7 +25,7 @@ from mclog.estimators.cells import (
 from mclog.estimators.intervals import UNSEEN_LIMIT, unseen_weight, value_interval
 from mclog.estimators.reach import Limits
 from mclog.estimators.steps import StepSums, corrections, discounts, normalised_total, stage_of, step_numbers
-from mclog.estimators.sweeps import episode_sums
+from mclog.estimators.sweeps import weigh
 from mclog.log.batch import Batch
 from mclog.log.codes import Recoding
 from mclog.log.layout import EXTRA
@@ -102,7 +102,7 @@ class Decisions:
                     )
                     gaps = np.add.reduceat(ratios.floats() * q - v, batch.firsts)
                     add_samples(self.cells["gap", target], groups, gaps)
-                totals.append(start + episode_sums(terms, ratios, batch.offsets, sweep.gamma)[1])
+                totals.append(start + weigh(terms, ratios, batch.offsets, sweep.gamma).per_decision)
             steps.add(terms, ratios, batch.offsets, groups)
             add_samples(self.cells["start", target], groups, start)
             add_samples(self.cells[target], groups, totals[target])

@@ -7,7 +7,7 @@ from typing import Any, Protocol, Self
 import numpy as np
 
 from mclog.compiled import Bools, Floats
-from mclog.estimators.sweeps import Scaled, discounted_returns, episode_sums, step_weights
+from mclog.estimators.sweeps import Scaled, Weighed, discounted_returns, weigh
 from mclog.log.batch import Batch, remembered
 from mclog.log.codes import CodedBatch, PairCodes, Recoding
 from mclog.policies.targets import Chances, Target, ratios
@@ -112,28 +112,10 @@ class TargetSweep:
         self.ratios = ratios(chances, behavior)
 
     @remembered
-    def _by_step(self) -> tuple[Scaled, Scaled]:
-        return step_weights(self.ratios, self.batch.offsets)
+    def weighed(self) -> Weighed:
+        return weigh(self.batch.reward, self.ratios, self.batch.offsets, self.gamma)
 
     @remembered
-    def _by_episode(self) -> tuple[Scaled, Floats]:
-        return episode_sums(self.batch.reward, self.ratios, self.batch.offsets, self.gamma)
-
-    @property
-    def weights(self) -> Scaled:
-        """ρₜ."""
-        return self._by_step[0]
-
-    @property
-    def following_weights(self) -> Scaled:
-        """ρₜ₊₁."""
-        return self._by_step[1]
-
-    @property
     def episode_weights(self) -> Scaled:
         """ρ₀."""
-        return self._by_episode[0]
-
-    @property
-    def per_decision_returns(self) -> Floats:
-        return self._by_episode[1]
+        return self.weighed.weights.take(self.batch.firsts)

@@ -59,7 +59,7 @@ class Values:
             swept = sweep.of(target)
             weights.append(swept.episode_weights)
             with np.errstate(all="ignore"):
-                self.per_decision[target] += swept.per_decision_returns.sum()
+                self.per_decision[target] += swept.weighed.per_decision.sum()
         self.overall.add(sweep, weights)
         if self._column is not None:
             # The first row's label: a later one may depend on the actions, and would bias the segment.

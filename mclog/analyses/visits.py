@@ -1,14 +1,16 @@
 """Sums over visits, for the tables of v(s) and q(s, a)."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from mclog.analyses.tally import Sweep
 from mclog.compiled import Floats, Ints, kernel
 from mclog.estimators.cells import (
+    CACHED_CELLS,
     UNWEIGHTED,
+    Cells,
     add_episode_totals,
     add_first_visits,
     add_samples,
@@ -43,19 +45,31 @@ class VisitCells:
         self.episodes = 0
 
     def add(self, sweep: Sweep, codes: Ints, count: int, weights: Scaled) -> None:
-        self.cells, offsets = grown(self.cells, count), sweep.batch.offsets
+        self.cells, offsets = _with_room(self.cells, count), sweep.batch.offsets
         if self.units is None:
             add_first_visits(self.cells, codes, offsets, self.episodes, sweep.returns, weights)
             self.episodes += len(sweep.batch)
         else:
-            self.units = grown(self.units, count)
+            self.units = _with_room(self.units, count)
             add_samples(self.cells, codes, sweep.returns, weights)
             add_episode_totals(self.units, codes, offsets, sweep.returns, *weights)
 
     def merge(self, other: Self, codes: Ints) -> None:
-        self.cells = merged(self.cells, codes, other.cells)
+        self.cells = merged(_with_room(self.cells, int(codes.max(initial=-1)) + 1), codes, other.cells)
         if self.units is not None and other.units is not None:
             self.units = merged(self.units, codes, other.units)
+
+    def __getstate__(self) -> dict[str, Any]:
+        used = len(np.trim_zeros(self.cells["visits"], "b"))
+        return vars(self) | {
+            "cells": self.cells[:used],
+            "units": None if self.units is None else self.units[:used],
+        }
+
+
+def _with_room(cells: Cells, count: int) -> Cells:
+    """Room to spare costs no memory until it is written, whereas a copy does."""
+    return cells if len(cells) >= count else grown(cells, count if count < CACHED_CELLS else 3 * count)
 
 
 @kernel
@@ -79,10 +93,10 @@ class Visits:
 
     def add(self, sweep: Sweep) -> None:
         codes, spec = sweep.codes, self.spec
-        weights = sweep.of(0).weights if spec.off_policy else UNWEIGHTED
+        weights = sweep.of(0).weighed.weights if spec.off_policy else UNWEIGHTED
         self.states.add(sweep, sweep.states, codes.state_count, weights)
         if spec.actions:
-            after = sweep.of(0).following_weights if spec.off_policy else UNWEIGHTED
+            after = sweep.of(0).weighed.following if spec.off_policy else UNWEIGHTED
             self.pairs.add(sweep, sweep.pairs, codes.pairs.count, after)
             self._note_chances(sweep)
         self.steps += sweep.batch.steps

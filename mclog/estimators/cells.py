@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mclog.compiled import Floats, Ints, kernel, prefetch, subroutine, unsigned
+from mclog.compiled import Floats, Ints, kernel, prefetch, record_kernel, subroutine, unsigned
 from mclog.estimators.sweeps import FAR, Scaled, scaled, unscaled
 
 # With d = G − centre: `d` is Σd, `w` is Σw, `wwd` is Σw²d, and so on. `top` is the largest |w|.
@@ -18,7 +18,7 @@ CELL = np.dtype([("episode", np.int64), ("scale", np.int64), *((name, np.float64
 Cells = NDArray[np.void]
 Cell = Any
 # Where cells outgrow the processor's cache, each is asked for this many rows before it is needed.
-CACHED_CELLS, AHEAD = 8192, 16
+CACHED_CELLS, AHEAD = 32_768, 16
 
 
 def empty_cells(count: int) -> Cells:
@@ -86,22 +86,23 @@ def _add(cell: Cell, w: float, scale: int, g: float) -> None:
     cell["wwdd"] += wd * wd
 
 
-@kernel
+@record_kernel
 def _add_samples(cells: Cells, codes: Ints, returns: Floats, w: Floats, scale: Ints) -> None:
     for t in range(len(returns)):
         cell = cells[codes[t] if len(codes) else 0]
         _add(cell, w[t] if len(w) else 1.0, scale[t] if len(scale) else 0, returns[t])
 
 
-@kernel
+@record_kernel
 def _add_first_visits(
     cells: Cells, codes: Ints, offsets: Ints, earlier: int, returns: Floats, w: Floats, scale: Ints
 ) -> None:
     episode, prefetched = 0, len(codes) - AHEAD if len(cells) > CACHED_CELLS else 0
-    for t in range(len(returns)):
-        if t < prefetched:
-            prefetch(cells, codes[t + AHEAD])
-        episode += t == offsets[unsigned(episode)]
+    for row in range(len(returns)):
+        if row < prefetched:
+            prefetch(cells, codes[unsigned(row + AHEAD)])
+        t = unsigned(row)
+        episode += row == offsets[unsigned(episode)]
         cell = cells[unsigned(codes[t])]
         if cell["episode"] != earlier + episode:
             cell["episode"] = earlier + episode

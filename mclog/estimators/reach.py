@@ -4,7 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
-from mclog.compiled import Bools, Floats, Ints, kernel
+import numpy as np
+
+from mclog.compiled import Bools, Floats, Ints
 
 
 class Limits(NamedTuple):
@@ -16,16 +18,16 @@ class Limits(NamedTuple):
     episodes: float = math.inf  # how many episodes it was read from
 
 
-@kernel
-def _extremes(reward: Floats, offsets: Ints) -> tuple[float, float, float, float]:
-    low = final_low = math.inf
-    high = final_high = -math.inf
-    for episode in range(len(offsets) - 1):
-        last = offsets[episode + 1] - 1
-        for t in range(offsets[episode], last):
-            low, high = min(low, reward[t]), max(high, reward[t])
-        final_low, final_high = min(final_low, reward[last]), max(final_high, reward[last])
-    return low, high, final_low, final_high
+def _extremes(reward: Floats, lasts: Ints) -> tuple[float, float, float, float]:
+    """The least and the greatest reward before an episode's last step, and on it."""
+    finals, others = reward.take(lasts), reward.copy()
+    others[lasts] = np.nan
+    return (
+        np.fmin.reduce(others, initial=np.inf),
+        np.fmax.reduce(others, initial=-np.inf),
+        finals.min(),
+        finals.max(),
+    )
 
 
 @dataclass
@@ -44,7 +46,7 @@ class Reach:
 
     def add(self, reward: Floats, offsets: Ints, truncated: Bools) -> None:
         lengths = offsets[1:] - offsets[:-1]
-        low, high, final_low, final_high = map(float, _extremes(reward, offsets))
+        low, high, final_low, final_high = map(float, _extremes(reward, offsets[1:] - 1))
         sizes = int(lengths.min()), int(lengths.max()), int(lengths[truncated].max(initial=0))
         self.merge(type(self)(len(lengths), len(reward), low, high, final_low, final_high, *sizes))
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from mclog.compiled import Floats, Ints
 from mclog.estimators.cells import Cells, add_samples, empty_cells, grown, merge_cells, merged, weighted
-from mclog.estimators.sweeps import Scaled, step_weights
+from mclog.estimators.sweeps import Scaled, weigh
 
 
 def step_numbers(offsets: Ints) -> Ints:
@@ -25,7 +25,9 @@ def weights_so_far(ratios: Scaled, offsets: Ints) -> Scaled:
     def backwards(numbers: Scaled) -> Scaled:
         return Scaled(numbers.mantissa[::-1].copy(), numbers.scale[::-1].copy())
 
-    return backwards(step_weights(backwards(ratios), offsets[-1] - offsets[::-1])[0])
+    return backwards(
+        weigh(np.zeros(offsets[-1]), backwards(ratios), offsets[-1] - offsets[::-1], 0.0).weights
+    )
 
 
 def corrections(reward: Floats, q: Floats, v: Floats, offsets: Ints, gamma: float) -> Floats:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mclog.compiled import Floats, Ints, kernel, subroutine
+from mclog.compiled import Floats, Ints, kernel, subroutine, unsigned
 
 # A mantissa stays within these, so that its square times a squared return is still a float.
 SMALLEST, LARGEST = 2.0**-300, 2.0**300
@@ -23,7 +23,7 @@ class Scaled(NamedTuple):
     scale: Ints
 
     def take(self, rows: Ints) -> "Scaled":
-        return Scaled(self.mantissa[rows], self.scale[rows] if len(self.scale) else self.scale)
+        return Scaled(self.mantissa.take(rows), self.scale.take(rows) if len(self.scale) else self.scale)
 
     def floats(self) -> Floats:
         """As plain floats: infinite or 0 beyond their range."""
@@ -52,76 +52,78 @@ def from_logarithms(logarithms: Floats) -> Scaled:
 @subroutine
 def _times(mantissa: float, scale: int, factor: float) -> tuple[float, int]:
     product = mantissa * factor
-    if SMALLEST <= product <= LARGEST or mantissa == 0 or factor == 0:
+    if (abs(product) <= LARGEST) & ((abs(product) >= SMALLEST) | (mantissa == 0) | (factor == 0)):
         return product, scale
     left, left_scale = math.frexp(mantissa)
     right, right_scale = math.frexp(factor)
     return left * right, scale + left_scale + right_scale
 
 
+@subroutine
+def _plus(mantissa: float, scale: int, term: float) -> tuple[float, int]:
+    if scale == 0 or term == 0:
+        return mantissa + term, scale
+    if scale > 0 and mantissa != 0:
+        return mantissa + np.ldexp(term, np.int32(-min(scale, FAR))), scale
+    return np.ldexp(mantissa, np.int32(min(max(scale, -FAR), 0))) + term, 0
+
+
+# These loops run over rows, with none over episodes inside: its end would be mispredicted each time.
+
+
 @kernel
 def discounted_returns(reward: Floats, offsets: Ints, gamma: float) -> Floats:
     """Gₜ = Rₜ₊₁ + γ Gₜ₊₁."""
-    returns = np.empty(len(reward))
-    for episode in range(len(offsets) - 1):
-        g = 0.0
-        for t in range(offsets[episode + 1] - 1, offsets[episode] - 1, -1):
-            g = reward[t] + gamma * g
-            returns[t] = g
+    returns, episode, g = np.empty(len(reward)), len(offsets) - 2, 0.0
+    for t in range(len(reward) - 1, -1, -1):
+        returns[unsigned(t)] = g = reward[unsigned(t)] + gamma * g
+        first = t == offsets[unsigned(episode)]
+        episode, g = episode - first, 0.0 if first else g
     return returns
 
 
+class Weighed(NamedTuple):
+    """ρₜ = Π π(Aₖ|Sₖ) / b(Aₖ|Sₖ) over k = t … T − 1, and ρₜ₊₁, which leaves out the step's own ratio.
+
+    `per_decision` is each episode's H₀, where Hₜ = π/b (Rₜ₊₁ + γ Hₜ₊₁): a reward has the ratios up to its step.
+    """
+
+    weights: Scaled
+    following: Scaled
+    per_decision: Floats
+
+
 @kernel
-def _remaining_products(
-    ratio: Floats, ratio_scale: Ints, offsets: Ints, mantissas: Floats, scales: Ints
+def _weigh(
+    reward: Floats, ratios: Scaled, offsets: Ints, gamma: float, own: Scaled, after: Scaled, sums: Scaled
 ) -> bool:
-    """Row 0 of the outputs is ρₜ, and row 1 is ρₜ₊₁. Gives up if a scale is needed and `scales` is empty."""
-    for episode in range(len(offsets) - 1):
-        mantissa, scale = 1.0, 0
-        for t in range(offsets[episode + 1] - 1, offsets[episode] - 1, -1):
-            mantissas[1, t], following_scale = mantissa, scale
-            mantissa, scale = _times(mantissa, scale + (ratio_scale[t] if len(ratio_scale) else 0), ratio[t])
-            mantissas[0, t] = mantissa
-            if scales.size:
-                scales[0, t], scales[1, t] = scale, following_scale
-            elif scale:
-                return False
+    """Fill the last three. Gives up if a weight needs a scale, and `own` has no room for one."""
+    episode, w, w_scale, h, h_scale = len(offsets) - 2, 1.0, 0, 0.0, 0
+    for row in range(len(reward) - 1, -1, -1):
+        t, e = unsigned(row), unsigned(episode)
+        ratio, shift = ratios.mantissa[t], ratios.scale[t] if len(ratios.scale) else 0
+        after.mantissa[t], after_scale = w, w_scale
+        w, w_scale = _times(w, w_scale + shift, ratio)
+        own.mantissa[t] = w
+        if len(own.scale):
+            own.scale[t], after.scale[t] = w_scale, after_scale
+        elif w_scale:
+            return False
+        h, h_scale = _plus(gamma * h, h_scale, reward[t])
+        h, h_scale = _times(h, h_scale + shift, ratio)
+        sums.mantissa[e], sums.scale[e] = h, h_scale
+        more = row != offsets[e]
+        episode, w_scale, h_scale = episode - (not more), w_scale * more, h_scale * more
+        w, h = w if more else 1.0, h if more else 0.0
     return True
 
 
-def step_weights(ratios: Scaled, offsets: Ints) -> tuple[Scaled, Scaled]:
-    """ρₜ = Π π(Aₖ|Sₖ) / b(Aₖ|Sₖ) over k = t … T − 1, and ρₜ₊₁, which leaves out the step's own ratio."""
-    mantissas, scales = np.empty((2, len(ratios.mantissa))), np.empty((2, 0), np.int64)
-    while not _remaining_products(*ratios, offsets, mantissas, scales):
-        scales = np.empty(mantissas.shape, np.int64)
-    return Scaled(mantissas[0], scales[0]), Scaled(mantissas[1], scales[1])
-
-
-@kernel
-def _forward_products(
-    reward: Floats, ratio: Floats, ratio_scale: Ints, offsets: Ints, gamma: float
-) -> tuple[Floats, Ints, Floats]:
-    count = len(offsets) - 1
-    mantissas, scales, totals = np.empty(count), np.empty(count, np.int64), np.empty(count)
-    for episode in range(count):
-        # γᵗ has a scale of its own: it could underflow while the product is still large.
-        total, mantissa, scale, discount, discount_scale = 0.0, 1.0, 0, 1.0, 0
-        for t in range(offsets[episode], offsets[episode + 1]):
-            mantissa, scale = _times(mantissa, scale + (ratio_scale[t] if len(ratio_scale) else 0), ratio[t])
-            term, shift = mantissa * discount * reward[t], scale + discount_scale
-            if shift == 0:
-                total += term
-            elif shift > -FAR:
-                total += np.ldexp(term, np.int32(min(shift, FAR)))
-            discount, discount_scale = _times(discount, discount_scale, gamma)
-        mantissas[episode], scales[episode], totals[episode] = mantissa, scale, total
-    return mantissas, scales, totals
-
-
-def episode_sums(reward: Floats, ratios: Scaled, offsets: Ints, gamma: float) -> tuple[Scaled, Floats]:
-    """For each episode: ρ₀, and Σₜ γᵗ ρ₀:ₜ Rₜ₊₁, in which a reward has the ratios up to its own step."""
-    mantissa, scale, totals = _forward_products(reward, *ratios, offsets, gamma)
-    return Scaled(mantissa, scale) if scale.any() else scaled(mantissa), totals
+def weigh(reward: Floats, ratios: Scaled, offsets: Ints, gamma: float) -> Weighed:
+    own, after = scaled(np.empty(len(reward))), scaled(np.empty(len(reward)))
+    sums = Scaled(np.empty(len(offsets) - 1), np.empty(len(offsets) - 1, np.int64))
+    while not _weigh(reward, ratios, offsets, gamma, own, after, sums):
+        own, after = (Scaled(weights.mantissa, np.empty(len(reward), np.int64)) for weights in (own, after))
+    return Weighed(own, after, sums.floats() if sums.scale.any() else sums.mantissa)
 
 
 def weight_gaps(first: Scaled, second: Scaled) -> Scaled:

@@ -34,7 +34,7 @@ class _ActionValues:
 
     def add(self, sweep: Sweep) -> None:
         off_policy = bool(sweep.tally.plan.targets)
-        after = sweep.of(0).following_weights if off_policy else UNWEIGHTED
+        after = sweep.of(0).weighed.following if off_policy else UNWEIGHTED
         self.table.add(sweep, sweep.pairs, sweep.codes.pairs.count, after)
 
     def merge(self, other: Self, recoding: Recoding) -> None:

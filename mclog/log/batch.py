@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from mclog.compiled import Bools, Floats, Ints
-from mclog.log.ids import stable_keys
+from mclog.log.ids import changes, plain_integers, stable_keys
 from mclog.log.layout import ROW, STATE, Layout
 from mclog.wording import shown
 
@@ -80,6 +80,8 @@ class Batch:
     @remembered
     def keys(self) -> Ints:
         """For each episode, an integer that depends on its id alone."""
+        if (numbers := plain_integers(self.frame["episode"])) is not None:
+            return numbers.take(self.firsts)
         return stable_keys(self.ids)
 
     def flagged(self, flag: str) -> Bools:
@@ -97,7 +99,7 @@ class Batch:
 
     @remembered
     def first_steps(self) -> Floats | Ints:
-        return self.frame["step"].to_numpy()[self.firsts]
+        return self.frame["step"].to_numpy().take(self.firsts)
 
     @remembered
     def unfinished(self) -> Bools:
@@ -133,9 +135,5 @@ def batch_of(frame: pl.DataFrame, layout: Layout) -> Batch:
     """Take each run of rows with one id as an episode."""
     ids = frame["episode"]
     boundary = np.ones(len(ids) + 1, bool)
-    if ids.dtype.is_integer() and ids.dtype != pl.Int128 and not ids.has_nulls():
-        numbers = ids.to_numpy()
-        np.not_equal(numbers[1:], numbers[:-1], out=boundary[1:-1])
-    else:
-        boundary[1:-1] = ids[1:].ne_missing(ids[:-1]).to_numpy()
+    boundary[1:-1] = changes(ids)
     return Batch(frame, np.flatnonzero(boundary), layout)

@@ -25,7 +25,7 @@ def _as_integers(column: pl.Series) -> Iterator[Ints]:
     elif dtype.is_nested() or dtype in (pl.Binary, pl.Decimal, pl.Int128, pl.UInt128):
         yield from (column.hash(seed).to_numpy().view(np.int64) for seed in (1, 2))
     else:
-        yield column.to_physical().to_numpy().astype(np.int64, copy=False)
+        yield (column if dtype.is_integer() else column.to_physical()).to_numpy().astype(np.int64, copy=False)
 
 
 class Codes:

@@ -6,7 +6,24 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from mclog.compiled import Ints, kernel
+from mclog.compiled import Bools, Ints, kernel
+
+
+def plain_integers(column: pl.Series) -> Ints | None:
+    """Whole numbers with no null as an array, and None for anything else. numpy spares polars' cost a call."""
+    dtype = column.dtype
+    if not dtype.is_integer() or dtype in (pl.UInt64, pl.Int128, pl.UInt128) or column.has_nulls():
+        return None
+    values = column.to_numpy().astype(np.int64, copy=False)
+    values.flags.writeable = False  # copied or not, one compiled signature serves
+    return values
+
+
+def changes(ids: pl.Series) -> Bools:
+    """For each row but the first, whether its id differs from the one before."""
+    if (numbers := plain_integers(ids)) is not None:
+        return numbers[1:] != numbers[:-1]
+    return ids[1:].ne_missing(ids[:-1]).to_numpy()
 
 
 def mixed(keys: Ints) -> Ints:

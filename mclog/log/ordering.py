@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from mclog.compiled import Ints, kernel, unsigned
 from mclog.log.codes import Codes
+from mclog.log.ids import plain_integers
 
 # As polars numbers rows.
 Rows = NDArray[np.uint32]
@@ -43,13 +44,7 @@ def _bounds_reached(bounds: Ints, values: Ints) -> Ints:
 
 def _integers(column: pl.Series) -> Ints | None:
     """Whole numbers and times as integers in the same order, and None for anything else."""
-    dtype = column.dtype
-    fits = dtype.is_temporal() or (dtype.is_integer() and dtype not in (pl.UInt64, pl.Int128, pl.UInt128))
-    if not fits or column.has_nulls():
-        return None
-    values = column.to_physical().cast(pl.Int64).to_numpy()
-    values.flags.writeable = False  # copied or not, one compiled signature serves
-    return values
+    return plain_integers(column.to_physical() if column.dtype.is_temporal() else column)
 
 
 def dealt(frames: Iterable[pl.DataFrame], bounds: pl.Series) -> dict[int, pl.DataFrame]:

@@ -13,7 +13,7 @@ from mclog.compiled import Ints
 from mclog.log.intake import Intake, S
 from mclog.log.layout import Layout
 from mclog.log.ordering import dealt, sorted_slices
-from mclog.log.stitching import FEWEST_ROWS, detached, whole_runs
+from mclog.log.stitching import FEWEST_ROWS, detached, small_last, whole_runs
 from mclog.log.workers import Workers, stop_if_cancelled
 from mclog.progress import announce
 from mclog.tables.source import Part
@@ -129,13 +129,13 @@ def _take(
 
 def _take_task(layout: Layout, make: Callable[[], S], task: Task) -> Intake[S]:
     edges: list[pl.DataFrame] = []
-    intake = _take(layout, make, False, whole_runs(frames_of(layout, task), edges))
+    intake = _take(layout, make, False, small_last(whole_runs(frames_of(layout, task), edges)))
     intake.edges = edges
     return intake
 
 
 def _take_bucket(layout: Layout, make: Callable[[], S], parts: Sequence[Part]) -> Intake[S]:
-    return _take(layout, make, True, _sorted_frames(layout, parts))
+    return _take(layout, make, True, small_last(_sorted_frames(layout, parts)))
 
 
 def _sample_ids(layout: Layout, stride: int, task: Task) -> pl.Series:

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 
 import polars as pl
 
+from mclog.log.ids import changes
+
 # Smaller frames are joined: each batch costs a fixed time besides its rows.
 FEWEST_ROWS = 60_000
 
@@ -25,14 +27,24 @@ def coalesced(frames: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
         yield _joined(waiting)
 
 
+def small_last(frames: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
+    """Frames of whole runs, with the small ones held back to be joined: one batch costs less than many."""
+    small = []
+    for frame in frames:
+        if frame.height < FEWEST_ROWS // 4:
+            small.append(detached(frame))
+        else:
+            yield frame
+    yield from coalesced(small)
+
+
 def _run(ids: pl.Series, *, leading: bool) -> int:
     """The number of rows at one end that share an id. It looks at few rows more than that."""
     window = 256
     while True:
-        end = ids.head(window) if leading else ids.tail(window).reverse()
-        others = end.ne_missing(end.head(1)).arg_true()
-        if len(others) or len(end) == len(ids):
-            return others[0] if len(others) else len(ids)
+        cuts = changes(ids[:window]) if leading else changes(ids[-window:])[::-1]
+        if cuts.any() or window >= len(ids):
+            return int(cuts.argmax()) + 1 if cuts.any() else len(ids)
         window *= 16
 
 
@@ -63,7 +75,7 @@ def whole_runs(
 
     for frame in coalesced(frames):
         ids = frame["episode"]
-        if open_run and not open_run[-1]["episode"].tail(1).equals(ids.head(1)):
+        if open_run and not open_run[-1]["episode"][-1:].equals(ids[:1]):
             yield from close()
         start = _run(ids, leading=True) if open_run or at_start else 0
         if start:

@@ -22,7 +22,7 @@ _WORD = 1 << 64
 
 def identities(batch: Batch) -> Ints:
     """For each episode, a key that its id keeps in any format and among any other files."""
-    return batch.keys if batch.ids.dtype.is_signed_integer() else _portable_keys(batch.ids)
+    return batch.keys if batch.frame["episode"].dtype.is_signed_integer() else _portable_keys(batch.ids)
 
 
 def _portable_keys(ids: pl.Series) -> Ints:

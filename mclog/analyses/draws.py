@@ -9,7 +9,7 @@ import polars as pl
 
 from mclog.analyses.tally import Sweep
 from mclog.compiled import Floats, Ints
-from mclog.estimators.cells import grown
+from mclog.estimators.growth import grown
 from mclog.estimators.wagers import LEVELS, WIDTH, add_rows, count_levels, merge_rows, ratio_sums
 from mclog.log.batch import Batch
 from mclog.log.bins import element, is_vector

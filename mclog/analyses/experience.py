@@ -11,7 +11,7 @@ from mclog.analyses.tables import pair_order, state_ranks
 from mclog.analyses.tally import Sweep
 from mclog.compiled import Bools, Floats, Ints, kernel
 from mclog.errors import MclogError
-from mclog.estimators.cells import grown
+from mclog.estimators.growth import grown
 from mclog.estimators.reach import Reach
 from mclog.estimators.transitions import Transitions
 from mclog.log.batch import Batch

@@ -7,7 +7,8 @@ import numpy as np
 
 from mclog.analyses.tally import Sweep
 from mclog.compiled import Ints
-from mclog.estimators.cells import UNWEIGHTED, Cells, add_samples, empty_cells, grown, merged
+from mclog.estimators.cells import UNWEIGHTED, Cells, add_samples, empty_cells, merged
+from mclog.estimators.growth import grown
 from mclog.estimators.reach import Reach
 from mclog.estimators.sweeps import Scaled, scaled, weight_gaps
 from mclog.log.codes import Codes, Recoding

@@ -15,9 +15,9 @@ from mclog.estimators.cells import (
     add_first_visits,
     add_samples,
     empty_cells,
-    grown,
     merged,
 )
+from mclog.estimators.growth import grown
 from mclog.estimators.sweeps import Scaled
 from mclog.log.codes import Codes, PairCodes, Recoding
 

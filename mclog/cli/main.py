@@ -1,8 +1,6 @@
 """The `mclog` command."""
 
-import gc
 import os
-import signal
 import sys
 from contextlib import suppress
 
@@ -13,6 +11,7 @@ from mclog.cli.checking import check
 from mclog.cli.converting import convert
 from mclog.cli.evaluating import compare, estimate
 from mclog.cli.improving import improve
+from mclog.cli.process import prepare
 from mclog.cli.reporting import report
 from mclog.cli.simulators import simulate, solve
 
@@ -35,10 +34,7 @@ for command in (estimate, compare, improve, check, report, convert, simulate, so
 
 def run() -> None:
     """`main` as a process of its own, which on a log of millions of rows is mostly starting and stopping."""
-    gc.set_threshold(500_000)
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    # As after Ctrl-C, temporary files are removed.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    prepare()
     try:
         main(prog_name="mclog")
     except SystemExit as stop:

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mclog.compiled import Floats, Ints, kernel, prefetch, record_kernel, subroutine, unsigned
+from mclog.estimators.growth import grown
 from mclog.estimators.sweeps import FAR, Scaled, scaled, unscaled
 
 # With d = G − centre: `d` is Σd, `w` is Σw, `wwd` is Σw²d, and so on. `top` is the largest |w|.
@@ -18,20 +19,11 @@ CELL = np.dtype([("episode", np.int64), ("scale", np.int64), *((name, np.float64
 Cells = NDArray[np.void]
 Cell = Any
 # Where cells outgrow the processor's cache, each is asked for this many rows before it is needed.
-CACHED_CELLS, AHEAD = 32_768, 16
+CACHED_CELLS, AHEAD = 32_768, 48
 
 
 def empty_cells(count: int) -> Cells:
     return np.zeros(count, CELL)
-
-
-def grown(array: NDArray[Any], count: int) -> NDArray[Any]:
-    """`array`, or a copy padded with zeros to at least `count` rows. Repeated growth takes linear time."""
-    if len(array) >= count:
-        return array
-    larger = np.zeros((max(count, len(array) * 3 // 2), *array.shape[1:]), array.dtype)
-    larger[: len(array)].view(np.uint8)[...] = array.view(np.uint8)
-    return larger
 
 
 @subroutine

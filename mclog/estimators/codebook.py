@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mclog.compiled import Ints, kernel, prefetch, subroutine, unsigned
+from mclog.estimators.growth import zeros
 
 # `code` counts from 1 here, so that a zeroed place is free.
 _SLOT = np.dtype([("value", np.int64), ("parent", np.int32), ("code", np.int32)])
@@ -13,8 +14,8 @@ _Slots = NDArray[np.void]
 _Grid = NDArray[np.int32]
 # Uncompiled, only numpy's integers wrap around as compiled ones do.
 _Word = np.int64 | Any
-_MOST_PLACES = 1 << 22
-_AHEAD = 16
+_CACHED_PLACES, _MOST_PLACES = 1 << 18, 1 << 22
+_AHEAD = 32
 
 
 @subroutine
@@ -38,9 +39,12 @@ def _encode(
 ) -> tuple[int, int, int]:
     """Look up or insert keys until `room` slots are used: (rows done, codes added, room left)."""
     added, height, width = 0, unsigned(grid.shape[0]), unsigned(grid.shape[1])
+    places, prefetched = grid.ravel(), len(parents) - _AHEAD if grid.size > _CACHED_PLACES else 0
     for row in range(len(values)):
         value, parent = values[row], parents[row] if len(parents) else np.int64(0)
         if unsigned(value) < width and unsigned(parent) < height:
+            if row < prefetched:
+                prefetch(places, parents[row + _AHEAD] * grid.shape[1])
             code = grid[unsigned(parent), unsigned(value)]
             if not code:
                 firsts[added] = row
@@ -72,7 +76,7 @@ def _grid_for(parents: Ints, values: Ints) -> _Grid:
     """Room for keys a few times larger than these, if they are small."""
     height, width = 4 * int(parents.max()) + 4 if len(parents) else 1, 2 * max(int(values.max()), 0) + 2
     fits = height * width <= min(_MOST_PLACES, 256 * len(values))
-    return np.zeros((height, width) if fits else (0, 0), np.int32)
+    return zeros((height, width) if fits else (0, 0), np.int32)
 
 
 class Codebook:
@@ -97,6 +101,6 @@ class Codebook:
             start, new, self.count = start + done, new + added, self.count + added
             if start == len(values):
                 return codes, firsts[:new]
-            larger = np.zeros(len(self.slots) * (8 if len(self.slots) < 1 << 18 else 2), _SLOT)
+            larger = zeros((len(self.slots) * (8 if len(self.slots) < 1 << 18 else 2),), _SLOT)
             _move(self.slots, larger)
             self.slots, self.room = larger, (len(larger) - len(self.slots)) // 2

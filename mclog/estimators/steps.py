@@ -5,7 +5,8 @@ from typing import Self
 import numpy as np
 
 from mclog.compiled import Floats, Ints
-from mclog.estimators.cells import Cells, add_samples, empty_cells, grown, merge_cells, merged, weighted
+from mclog.estimators.cells import Cells, add_samples, empty_cells, merge_cells, merged, weighted
+from mclog.estimators.growth import grown
 from mclog.estimators.sweeps import Scaled, weigh
 
 

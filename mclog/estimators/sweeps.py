@@ -85,7 +85,8 @@ def discounted_returns(reward: Floats, offsets: Ints, gamma: float) -> Floats:
 class Weighed(NamedTuple):
     """ρₜ = Π π(Aₖ|Sₖ) / b(Aₖ|Sₖ) over k = t … T − 1, and ρₜ₊₁, which leaves out the step's own ratio.
 
-    `per_decision` is each episode's H₀, where Hₜ = π/b (Rₜ₊₁ + γ Hₜ₊₁): a reward has the ratios up to its step.
+    `per_decision` is each episode's H₀, where Hₜ = π/b (Rₜ₊₁ + γ Hₜ₊₁), so that a reward
+    has the ratios up to its own step.
     """
 
     weights: Scaled

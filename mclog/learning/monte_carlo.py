@@ -12,8 +12,9 @@ from mclog.analyses.evaluation import Collectors
 from mclog.analyses.tally import Sweep
 from mclog.analyses.visits import VisitCells
 from mclog.compiled import Floats, Ints
-from mclog.estimators.cells import UNWEIGHTED, grown, weighted
+from mclog.estimators.cells import UNWEIGHTED, weighted
 from mclog.estimators.control import Control, learn_backwards
+from mclog.estimators.growth import grown
 from mclog.estimators.sweeps import discounted_returns
 from mclog.learning.lesson import Learned, Lesson
 from mclog.learning.policy import policy_frame

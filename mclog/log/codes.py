@@ -8,8 +8,8 @@ import polars as pl
 
 from mclog.compiled import Ints
 from mclog.errors import MclogError
-from mclog.estimators.cells import grown
 from mclog.estimators.codebook import Codebook
+from mclog.estimators.growth import grown
 from mclog.log.batch import Batch, remembered
 
 MOST_PAIRS = 50_000_000

@@ -10,7 +10,7 @@ from mclog.compiled import Bools, Ints, kernel
 
 
 def plain_integers(column: pl.Series) -> Ints | None:
-    """Whole numbers with no null as an array, and None for anything else. numpy spares polars' cost a call."""
+    """Whole numbers with no null as an array, and None for anything else."""
     dtype = column.dtype
     if not dtype.is_integer() or dtype in (pl.UInt64, pl.Int128, pl.UInt128) or column.has_nulls():
         return None

@@ -7,6 +7,7 @@ from functools import partial
 from itertools import accumulate
 from typing import Any, TypeVar
 
+import numpy as np
 import polars as pl
 
 from mclog.compiled import expect_rows
@@ -138,12 +139,20 @@ class View:
     def action_type(self) -> pl.DataType:
         return with_plain_text(self.empty[self.layout.roles["action"]].to_frame()).dtypes[0]
 
+    @property
+    def _batch_schema(self) -> pl.Schema:
+        return self.layout.canonical(self.empty, np.arange(0), 0).schema
+
     def examine(self, make: Callable[[], S], *, sequential: bool = False) -> Intake[S]:
         """Reduce the sound episodes to a summary, and list the problems of the others."""
         while True:
             run = Pass(self.layout, make, Threads() if sequential else self.workers, sequential)
             try:
-                intake = run.as_stored(self.pieces) if self.is_ordered else run.sorted(self.pieces)
+                intake = (
+                    run.as_stored(self.pieces)
+                    if self.is_ordered
+                    else run.sorted(self.pieces, self._batch_schema)
+                )
             except Disorder:
                 self.is_ordered = False
                 continue

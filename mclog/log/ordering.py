@@ -31,14 +31,12 @@ def _counting_sort(keys: Ints, count: int, rows: Rows) -> tuple[Rows, Ints]:
 @kernel
 def _bounds_reached(bounds: Ints, values: Ints) -> Ints:
     """`searchsorted` without its branches, which shuffled values defeat."""
-    found = np.empty(len(values), np.int64)
-    for row in range(len(values)):
-        start, size = 0, len(bounds)
-        while size > 1:
-            half = size >> 1
-            start += half * (bounds[unsigned(start + half)] <= values[row])
-            size -= half
-        found[row] = start + (bounds[unsigned(start)] <= values[row])
+    found, size = np.zeros(len(values), np.int64), len(bounds) + 1
+    while size > 1:
+        half = size >> 1
+        for row in range(len(values)):
+            found[row] += half & -np.int64(bounds[unsigned(found[row] + half - 1)] <= values[row])
+        size -= half
     return found
 
 
@@ -47,8 +45,28 @@ def _integers(column: pl.Series) -> Ints | None:
     return plain_integers(column.to_physical() if column.dtype.is_temporal() else column)
 
 
+def _narrowed(frame: pl.DataFrame) -> pl.DataFrame:
+    """Int64 columns in as few bytes as their values need, which halves a typical log."""
+
+    def narrow(column: pl.Series) -> pl.Series:
+        if column.dtype != pl.Int64 or (values := plain_integers(column)) is None:
+            return column
+        largest = max(int(values.max()), -1 - int(values.min()))
+        return pl.Series(column.name, values.astype(np.min_scalar_type(-1 - largest)))
+
+    return pl.DataFrame(map(narrow, frame))
+
+
+def joined(frames: Sequence[pl.DataFrame]) -> pl.DataFrame:
+    """Frames whose columns were narrowed each in its own way."""
+    schemas = [frame.dtypes for frame in frames]
+    return pl.concat(
+        frames, how="vertical" if schemas.count(schemas[0]) == len(frames) else "vertical_relaxed"
+    )
+
+
 def dealt(frames: Iterable[pl.DataFrame], bounds: pl.Series) -> dict[int, pl.DataFrame]:
-    """The rows, in their order, under the number of `bounds` that their id has reached."""
+    """The rows, in their order and `_narrowed`, under the number of `bounds` that their id has reached."""
     slices: dict[int, list[pl.DataFrame]] = {}
     for frame in frames:
         ids, integers = _integers(frame["episode"]), _integers(bounds)
@@ -59,10 +77,10 @@ def dealt(frames: Iterable[pl.DataFrame], bounds: pl.Series) -> dict[int, pl.Dat
         else:
             buckets = _bounds_reached(integers, ids)
         rows, ends = _counting_sort(buckets, len(bounds) + 1, np.arange(frame.height, dtype=np.uint32))
-        grouped, sizes = _gathered(frame, rows), np.diff(ends, prepend=0)
+        grouped, sizes = _gathered(_narrowed(frame), rows), np.diff(ends, prepend=0)
         for bucket in np.flatnonzero(sizes).tolist():
             slices.setdefault(bucket, []).append(grouped.slice(ends[bucket] - sizes[bucket], sizes[bucket]))
-    return {bucket: pl.concat(parts) for bucket, parts in slices.items()}
+    return {bucket: joined(parts) for bucket, parts in slices.items()}
 
 
 def _places(column: pl.Series) -> Ints:

@@ -12,7 +12,7 @@ import polars as pl
 from mclog.compiled import Ints
 from mclog.log.intake import Intake, S
 from mclog.log.layout import Layout
-from mclog.log.ordering import dealt, sorted_slices
+from mclog.log.ordering import dealt, joined, sorted_slices
 from mclog.log.stitching import FEWEST_ROWS, detached, small_last, whole_runs
 from mclog.log.workers import Workers, stop_if_cancelled
 from mclog.progress import announce
@@ -89,8 +89,8 @@ class Pass(Generic[S]):
         total.settle()
         return total
 
-    def sorted(self, pieces: Sequence[Piece]) -> Intake[S]:
-        """Deal the rows into ranges of ids, and sort each range on its own."""
+    def sorted(self, pieces: Sequence[Piece], schema: pl.Schema) -> Intake[S]:
+        """Deal the rows into ranges of ids, and sort each range on its own. `schema` is a batch's."""
         layout, tasks = self.layout, tasks_of(pieces, BUCKET_ROWS * 2)
         samples: list[pl.Series] = []
         sample = partial(_sample_ids, layout, BUCKET_ROWS // SAMPLES_A_BUCKET)
@@ -98,10 +98,10 @@ class Pass(Generic[S]):
         bounds = pl.concat(samples).sort().gather_every(SAMPLES_A_BUCKET, SAMPLES_A_BUCKET).unique().sort()
         with self.workers.regroup(partial(_deal, layout, bounds), tasks) as buckets:
             if self.sequential:
-                frames = (frame for bucket in buckets for frame in _sorted_frames(layout, bucket))
+                frames = (frame for bucket in buckets for frame in _sorted_frames(layout, schema, bucket))
                 total = _take(layout, self.make, True, self._announced(frames))
             else:
-                total = self._merged(partial(_take_bucket, layout, self.make), buckets)
+                total = self._merged(partial(_take_bucket, layout, schema, self.make), buckets)
         total.settle()
         return total
 
@@ -134,8 +134,10 @@ def _take_task(layout: Layout, make: Callable[[], S], task: Task) -> Intake[S]:
     return intake
 
 
-def _take_bucket(layout: Layout, make: Callable[[], S], parts: Sequence[Part]) -> Intake[S]:
-    return _take(layout, make, True, small_last(_sorted_frames(layout, parts)))
+def _take_bucket(
+    layout: Layout, schema: pl.Schema, make: Callable[[], S], parts: Sequence[Part]
+) -> Intake[S]:
+    return _take(layout, make, True, small_last(_sorted_frames(layout, schema, parts)))
 
 
 def _sample_ids(layout: Layout, stride: int, task: Task) -> pl.Series:
@@ -150,9 +152,9 @@ def _deal(layout: Layout, bounds: pl.Series, task: Task) -> dict[int, pl.DataFra
     return dealt(frames_of(layout, task), bounds)
 
 
-def _sorted_frames(layout: Layout, parts: Sequence[Part]) -> Iterator[pl.DataFrame]:
-    rows = pl.concat([frame for part in parts for frame in part.frames()], rechunk=True)
+def _sorted_frames(layout: Layout, schema: pl.Schema, parts: Sequence[Part]) -> Iterator[pl.DataFrame]:
+    rows = joined([frame for part in parts for frame in part.frames()]).rechunk()
     keys = ["episode", layout.order] if layout.order else ["episode"]
-    for frame in whole_runs(sorted_slices(rows, keys, BATCH_ROWS)):
+    for frame in whole_runs(part.cast(schema) for part in sorted_slices(rows, keys, BATCH_ROWS)):
         stop_if_cancelled()
         yield frame

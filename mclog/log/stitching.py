@@ -18,6 +18,9 @@ def _joined(frames: list[pl.DataFrame]) -> pl.DataFrame:
 def coalesced(frames: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
     waiting, rows = [], 0
     for frame in frames:
+        if rows and frame.height >= 2 * FEWEST_ROWS:  # not worth copying
+            yield _joined(waiting)
+            waiting, rows = [], 0
         waiting.append(frame)
         rows += frame.height
         if rows >= FEWEST_ROWS:

@@ -57,12 +57,12 @@ class Threads:
         stop, count = threading.Event(), cores()
         pool = ThreadPoolExecutor(count, initializer=lambda: setattr(_thread, "stop", stop))
         # Few results wait at a time: each may be as large as the final one.
-        running: deque[Future[R]] = deque(pool.submit(function, task) for task in tasks[: count + 1])
+        running: deque[Future[R]] = deque(pool.submit(function, task) for task in tasks[:count])
         try:
             for done in range(len(tasks)):
                 announce(activity, done, len(tasks))
                 use(running.popleft().result())
-                running.extend(pool.submit(function, task) for task in tasks[done + count + 1 :][:1])
+                running.extend(pool.submit(function, task) for task in tasks[done + count :][:1])
         finally:
             stop.set()
             pool.shutdown(cancel_futures=True)
@@ -70,7 +70,8 @@ class Threads:
     @contextmanager
     def regroup(self, split: Split[T], tasks: Sequence[T]) -> Iterator[Sequence[Any]]:
         buckets: dict[int, list[Any]] = {}
-        with Spill(SORT_IN_MEMORY) as spill:
+        # Shuffled rows compress little, and slowly.
+        with Spill(SORT_IN_MEMORY, "uncompressed") as spill:
 
             def store(task: T) -> dict[int, Any]:
                 return {bucket: spill.put(frame) for bucket, frame in split(task).items()}

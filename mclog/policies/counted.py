@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from mclog.compiled import Ints
-from mclog.estimators.cells import grown
+from mclog.estimators.growth import grown
 from mclog.log.batch import Batch
 from mclog.log.codes import CodedBatch, Codes, PairCodes, Recoding
 from mclog.log.log import View

@@ -10,7 +10,7 @@ import polars as pl
 
 from mclog.compiled import Bools, Floats
 from mclog.errors import MclogError
-from mclog.estimators.cells import grown
+from mclog.estimators.growth import grown
 from mclog.estimators.sweeps import Scaled, from_logarithms, scaled
 from mclog.log.batch import Batch
 from mclog.log.codes import CodedBatch, with_plain_text

@@ -64,6 +64,8 @@ class _RowGroups:
 
     def frames(self, columns: Sequence[str] | None = None) -> Iterator[pl.DataFrame]:
         frames = self._decode(list(self.columns if columns is None else columns))
+        if self.rows <= FRAME_ROWS:  # the reader's buffers are freed before the rows are used
+            frames = iter(list(frames))
         # With dictionaries, pyarrow ends a batch at each row group, however small.
         return regrouped(frames) if self.coded and len(self.groups) > 1 else frames
 

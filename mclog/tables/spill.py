@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 import polars as pl
 
@@ -18,8 +18,10 @@ from mclog.tables.parts import FramePart, Kind, Part, Piece, Table, regrouped
 class Spill:
     """Holds frames in memory up to `budget` bytes, and the rest in a temporary folder until it is closed."""
 
-    def __init__(self, budget: int = 200_000_000) -> None:
-        self._room = budget
+    def __init__(
+        self, budget: int = 200_000_000, compression: Literal["lz4", "uncompressed"] = "lz4"
+    ) -> None:
+        self._room, self._compression = budget, compression
         self._lock = threading.Lock()
         self._folder: tempfile.TemporaryDirectory[str] | None = None
 
@@ -31,7 +33,7 @@ class Spill:
             if size <= self._room:
                 self._room -= size
                 return FramePart(frame)
-        frame.rechunk().write_ipc(packed := io.BytesIO(), compression="lz4")
+        frame.rechunk().write_ipc(packed := io.BytesIO(), compression=self._compression)
         with _temporary_space(), self._lock:
             self._folder = self._folder or tempfile.TemporaryDirectory(
                 prefix="mclog-", ignore_cleanup_errors=True

@@ -43,5 +43,5 @@ def test_dealing_keeps_episodes_whole_and_rows_in_order(episode, bounds):
     buckets = dealt(rows.iter_slices(9), cuts)
     assert sorted(buckets) == list(range(bounds + 1))
     assert all(bucket["index"].is_sorted() for bucket in buckets.values())
-    in_turn = pl.concat(buckets[n].sort("episode", "index") for n in sorted(buckets))
+    in_turn = pl.concat(buckets[n].cast(rows.schema).sort("episode", "index") for n in sorted(buckets))
     assert_frame_equal(in_turn, rows.sort("episode", "index"))

@@ -7,6 +7,8 @@ policy       the target as a policy table
 targets      ten columns of target probabilities, p0 … p9
 shuffled     rows in random order
 interleaved  rows in the order in which 1,000 parallel players would write them
+events       the text form, with times in place of steps, in the order of those times
+csv          a CSV file
 pairs        half as many distinct pairs as rows
 episode      all rows as one episode
 files        a folder with a file for each 2,000 rows
@@ -49,6 +51,11 @@ def interleaved(log: pl.DataFrame) -> pl.DataFrame:
     return log.sort(pl.int_range(pl.len()).over(pl.col("episode") % 1000), maintain_order=True)
 
 
+def events(log: pl.DataFrame) -> pl.DataFrame:
+    moments = pl.from_epoch(log["episode"] + 50 * log["step"])
+    return text(log).with_columns(timestamp=moments).drop("step").sort("timestamp", maintain_order=True)
+
+
 def pairs(log: pl.DataFrame) -> pl.DataFrame:
     pair = rng.permutation(log.height) // 2
     return log.with_columns(state=pair // 4, action=pair % 4)
@@ -75,7 +82,9 @@ def write(form: str, path: str, out: str) -> None:
         for number, part in enumerate(pl.read_parquet(path).iter_slices(2000)):
             part.write_parquet(Path(out, f"part-{number}.parquet"))
         return
-    forms = {f.__name__: f for f in (text, columns, policy, targets, interleaved, pairs, episode)}
+    if form == "csv":
+        return pl.scan_parquet(path).sink_csv(out)
+    forms = {f.__name__: f for f in (text, columns, policy, targets, interleaved, events, pairs, episode)}
     writer = None
     for frame in shuffled(path) if form == "shuffled" else [forms[form](pl.read_parquet(path))]:
         table = frame.to_arrow()

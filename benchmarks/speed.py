@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Print the table of speeds: speed.py FOLDER [WORD]...
 
-Logs are made in FOLDER (about 5 GB) and kept for the next run. Words choose the rows whose names have them.
-Each figure is the median of three whole processes, or of one that takes over ten seconds, with peak memory.
+Logs are made in FOLDER (about 7 GB) and kept for the next run. Words choose the rows whose names have them.
+Each figure is the median of five whole processes, or of one that takes over ten seconds, with peak memory.
 SCOPE_RL_PYTHON names a Python that has scope-rl and pyarrow, for the row that needs them.
 """
 
@@ -56,11 +56,11 @@ def once(*command: str, **environment: str) -> Cost:
 def cost(*command: str) -> Cost:
     """The first run also fills the caches of files and kernels."""
     first = once(*command)
-    return first if first.seconds > 10 else sorted(once(*command) for _ in range(3))[1]
+    return first if first.seconds > 10 else sorted(once(*command) for _ in range(5))[2]
 
 
 def log(shape: str, rows: str = "2e7", form: str = "") -> str:
-    path = "-".join(filter(None, (shape, rows, form))) + ("" if form == "files" else ".parquet")
+    path = "-".join(filter(None, (shape, rows, form))) + {"files": "", "csv": ".csv"}.get(form, ".parquet")
     if not Path(path).exists():
         script = ["reshape_log.py", form, log(shape, rows)] if form else ["make_log.py", shape, rows]
         subprocess.run([sys.executable, HERE / script[0], *script[1:], f"draft-{path}"], check=True)
@@ -124,11 +124,17 @@ def rows() -> Iterator[tuple]:
         "text states, UUID episodes": lambda: estimate(log("mid", form="text")),
         "three state columns": lambda: estimate(log("mid", form="columns"), "--state", "a,b,c"),
         "target as a table": lambda: estimate(log("mid"), "--target", log("mid", form="policy")),
+        "UUID episodes, interleaved by time": lambda: estimate(log("mid", form="events")),
+        "as CSV": lambda: estimate(log("mid", form="csv")),
+        "`--estimator doubly_robust`": lambda: estimate(log("mid"), "--estimator", "doubly_robust"),
         "`--estimator model`": lambda: estimate(log("mid"), "--estimator", "model"),
         "`improve`, with its score": lambda: run("improve", log("mid"), "-o", "policy.parquet"),
         "`compare`, 10 columns": lambda: run("compare", log("mid", form="targets"), *ten),
-        "`check`": lambda: cost(MCLOG, "check", log("fixed")),
+        "`check`": lambda: cost(MCLOG, "check", log("mid")),
         "`report`": lambda: run("report", log("mid"), "-o", "report.html"),
+        "`report` of 100,000 rows, mostly drawing": lambda: run(
+            "report", log("mid", "1e5"), "-o", "report.html"
+        ),
         "`convert`": lambda: cost(MCLOG, "convert", log("mid"), "-o", "converted.parquet"),
     }.items():
         yield work, timed, "`mid`", lambda: estimate(log("mid"))

@@ -12,7 +12,7 @@ from mclog.estimators.codebook import Codebook
 from mclog.estimators.growth import grown
 from mclog.log.batch import Batch, remembered
 
-MOST_PAIRS = 50_000_000
+MOST_PAIRS = 25_000_000
 
 _NO_PARENTS = np.empty(0, np.int64)
 

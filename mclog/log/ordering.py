@@ -1,13 +1,13 @@
 """Rows put in episode order by counting sorts: first into ranges of ids, and then within each range."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import dropwhile
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
 from mclog.compiled import Ints, kernel, unsigned
-from mclog.log.codes import Codes
 from mclog.log.ids import plain_integers
 
 # As polars numbers rows.
@@ -90,10 +90,9 @@ def _places(column: pl.Series) -> Ints:
         return values - values.min()
     if column.has_nulls() or not (values is not None or column.dtype == pl.String):
         return _ranks(column)
-    # Only the distinct values are compared. Text goes as bytes, of which polars keeps no global table.
-    codes = Codes()
-    found = codes.encode((column.cast(pl.Binary) if values is None else column).to_frame())
-    return _ranks(codes.held().to_series())[found]
+    # Only the distinct values are compared.
+    coded = column.to_physical().to_arrow(compat_level=pl.CompatLevel.newest()).dictionary_encode()
+    return _ranks(pl.Series(coded.dictionary)).take(pl.Series(coded.indices).to_numpy())
 
 
 def _ranks(column: pl.Series) -> Ints:
@@ -106,8 +105,12 @@ def _ranks(column: pl.Series) -> Ints:
 def sorted_slices(frame: pl.DataFrame, keys: Sequence[str], size: int) -> Iterator[pl.DataFrame]:
     """The rows by these columns, with ties in their present order, `size` at a time."""
     rows = np.arange(frame.height, dtype=np.uint32)
-    for name in reversed(keys):
-        places = _places(frame[name])
+    columns = (frame[name] for name in reversed(keys))
+    # Most unordered logs are written in the order of time.
+    for column in dropwhile(
+        lambda column: column.dtype.is_temporal() and column.is_sorted(nulls_last=True), columns
+    ):
+        places = _places(column)
         rows, _ = _counting_sort(places, int(places.max()) + 1, rows)
     for start in range(0, frame.height, size):
         yield _gathered(frame, rows[start : start + size])

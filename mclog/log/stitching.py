@@ -16,7 +16,8 @@ def _joined(frames: list[pl.DataFrame]) -> pl.DataFrame:
 
 
 def coalesced(frames: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
-    waiting, rows = [], 0
+    waiting: list[pl.DataFrame] = []
+    rows = 0
     for frame in frames:
         if rows and frame.height >= 2 * FEWEST_ROWS:  # not worth copying
             yield _joined(waiting)

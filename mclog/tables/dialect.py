@@ -37,7 +37,8 @@ class Dialect:
         self._cell = compiled(r'(?:PAD*+(QUOTED)PAD*+|(?!PAD*+")([^STOP]*+))(?:(MARK)|\r\n?|\n)')
         self._rows = compiled(r"(?:(?:CELLMARK)*+CELL[\r\n])*+")
         self._open_row = compiled(r'(?:CELLMARK)*+PAD*+"(?:[^"]++|"")*+')
-        self._blank = compiled(r"[\r\n]BLANK")
+        # A search for a pattern that starts with one fixed byte is many times quicker.
+        self._blanks = [compiled(r"\nBLANK"), compiled(r"\rBLANK")]
         self._padded = compiled("PAD(?:(?<![^STOP]PAD)|(?=[STOP]))")
         self._slack = compiled(
             r"(?<![^\r\n])BLANK|(?<![^STOP])(?:PAD*+(QUOTED)PAD*+|PAD++)|(?<!PAD)PAD++(?=[STOP])"
@@ -74,4 +75,5 @@ class Dialect:
     def tidy(self, rows: bytes) -> bytes:
         """Without empty rows, and without the spaces around cells. Quotes protect what is inside them."""
         padded = (b" " in rows or b"\t" in rows) and self._padded.search(rows)
-        return self._slack.sub(rb"\1", rows) if padded or self._blank.search(b"\n" + rows) else rows
+        untidy = padded or any(blank.search(b"\n" + rows) for blank in self._blanks)
+        return self._slack.sub(rb"\1", rows) if untidy else rows

@@ -33,13 +33,15 @@ class Spill:
             if size <= self._room:
                 self._room -= size
                 return FramePart(frame)
-        frame.rechunk().write_ipc(packed := io.BytesIO(), compression=self._compression)
+        frame.rechunk().write_ipc_stream(packed := io.BytesIO(), compression=self._compression)
         with _temporary_space(), self._lock:
             self._folder = self._folder or tempfile.TemporaryDirectory(
                 prefix="mclog-", ignore_cleanup_errors=True
             )
             with (path := Path(self._folder.name, "frames.arrow")).open("ab") as file:
-                return _SpilledPart(path, file.tell(), file.write(packed.getbuffer()), frame.height)
+                return _SpilledPart(
+                    path, file.tell(), file.write(packed.getbuffer()), frame.height, frame.columns
+                )
 
     def stage(self, frames: Iterable[pl.DataFrame], untyped: bool = False) -> list[Piece]:
         """Keep all of a stream of frames. With `untyped`, their text is marked as still to be typed."""
@@ -82,15 +84,14 @@ class _SpilledPart:
     start: int
     size: int
     rows: int
+    columns: list[str]
 
     def frames(self, columns: Sequence[str] | None = None) -> Iterator[pl.DataFrame]:
         with _temporary_space(), self.path.open("rb") as file:
             file.seek(self.start)
             packed = file.read(self.size)
-        if columns is None:
-            yield pl.read_ipc(packed)
-        else:
-            yield pl.scan_ipc(packed).select(pl.selectors.by_name(columns)).collect()
+        places = None if columns is None else sorted(map(self.columns.index, columns))
+        yield from FramePart(pl.read_ipc_stream(packed, columns=places)).frames(columns)
 
     def __reduce__(self) -> tuple[type[FramePart], tuple[pl.DataFrame]]:
         # Another machine cannot see this one's temporary folder.

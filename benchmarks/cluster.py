@@ -45,9 +45,7 @@ if __name__ == "__main__":
         LocalCluster(n_workers=os.cpu_count(), threads_per_worker=1, processes=True, **local) as cluster,
         Client(cluster) as client,
     ):
-        print(
-            "| log | time | rows a second, each worker | a summary | merging it | client and scheduler, a task |"
-        )
+        print("| log | time | rows a second, a worker | a summary | merging it | client's CPU, a task |")
         print("|---|--:|--:|--:|--:|--:|")
         for path in sys.argv[1:]:
             print(measure(os.path.abspath(path), client), flush=True)

@@ -1,7 +1,9 @@
 """Opens whatever the user calls a table: files, folders, globs, URLs and frames."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from itertools import repeat
 from typing import Self
 
 import polars as pl
@@ -82,7 +84,7 @@ def open_source(source: object) -> Source:
             files = find_files(names)
             forms = [_format(file) for file in files]
             _refuse_mixture(names, files, forms)
-            tables = [(_table(f, form, spill), f.partition) for f, form in zip(files, forms, strict=True)]
+            tables = list(zip(_tables(files, forms, spill), (f.partition for f in files), strict=True))
             opened = Source(source_name(names, files), [file.name for file in files], tables, spill)
         on_error.pop_all()
     return opened
@@ -139,6 +141,14 @@ def _refuse_mixture(names: Sequence[str], files: Sequence[File], forms: Sequence
             f"the files are of several formats: {kinds}. Name the ones to read, "
             "one by one or with a glob such as 'folder/*.parquet'."
         )
+
+
+def _tables(files: Sequence[File], forms: Sequence[str | None], spill: Spill) -> list[Table]:
+    """Remote files are opened many at a time, as that is mostly waiting."""
+    if not files[0].name.startswith("s3://"):
+        return list(map(_table, files, forms, repeat(spill)))
+    with ThreadPoolExecutor(32) as pool:
+        return list(pool.map(_table, files, forms, repeat(spill)))
 
 
 def _table(file: File, form: str | None, spill: Spill) -> Table:

@@ -2,7 +2,7 @@
 """Print the table of speeds: speed.py FOLDER [WORD]...
 
 Logs are made in FOLDER (about 7 GB) and kept for the next run. Words choose the rows whose names have them.
-Each figure is the median of five whole processes, or of one that takes over ten seconds, with peak memory.
+Each figure is the median of seven whole processes, or of three that take over five seconds, with peak memory.
 SCOPE_RL_PYTHON names a Python that has scope-rl and pyarrow, for the row that needs them.
 """
 
@@ -12,9 +12,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
-from functools import cache
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from statistics import median
 from typing import NamedTuple
 
 import mclog
@@ -25,7 +25,7 @@ TABLES = ("--states-out", "states.parquet", "--actions-out", "actions.parquet")
 # Times a library call alone, after a first one, and gives the memory that it takes beyond what was in use.
 IN_LIBRARY = """
 import re, sys, time, mclog, polars
-memory = lambda key: int(re.search(key + r":\\s*(\\d+)", open("/proc/self/status").read())[1]) / 1000
+memory = lambda key: int(re.search(key + r":\\s*(\\d+)", open("/proc/self/status").read())[1]) / 1024
 mclog.estimate(polars.read_parquet(sys.argv[1], n_rows=300_000))
 log = polars.read_parquet(sys.argv[1]) if sys.argv[2] == "frame" else sys.argv[1]
 open("/proc/self/clear_refs", "w").write("5")
@@ -40,7 +40,7 @@ class Cost(NamedTuple):
     megabytes: float
 
     def __str__(self) -> str:
-        return f"{self.seconds:.2f} s, {self.megabytes:,.0f} MB"
+        return f"{self.seconds:.2f} s, {self.megabytes:,.0f} MiB"
 
 
 def once(*command: str, **environment: str) -> Cost:
@@ -49,14 +49,14 @@ def once(*command: str, **environment: str) -> Cost:
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise SystemExit(f"failed: {' '.join(command)}")
-    return Cost(time.perf_counter() - start, usage.ru_maxrss / 1000)
+    return Cost(time.perf_counter() - start, usage.ru_maxrss / 1024)
 
 
-@cache
-def cost(*command: str) -> Cost:
-    """The first run also fills the caches of files and kernels."""
-    first = once(*command)
-    return first if first.seconds > 10 else sorted(once(*command) for _ in range(5))[2]
+def side_by_side(*jobs: Callable[[], Cost]) -> list[Cost]:
+    """Jobs take turns, as a machine's speed drifts. A first round fills the caches of files and kernels."""
+    rounds = 3 if max(job().seconds for job in jobs) > 5 else 7
+    costs = zip(*([job() for job in jobs] for _ in range(rounds)), strict=True)
+    return [Cost(median(c.seconds for c in each), max(c.megabytes for c in each)) for each in costs]
 
 
 def log(shape: str, rows: str = "2e7", form: str = "") -> str:
@@ -69,7 +69,7 @@ def log(shape: str, rows: str = "2e7", form: str = "") -> str:
 
 
 def run(command: str, path: str, *options: str) -> Cost:
-    return cost(MCLOG, command, path, "--gamma", "0.99", *options)
+    return once(MCLOG, command, path, "--gamma", "0.99", *options)
 
 
 def estimate(path: str, *options: str) -> Cost:
@@ -77,17 +77,17 @@ def estimate(path: str, *options: str) -> Cost:
 
 
 def rival(name: str, path: str, python: str = sys.executable) -> Cost:
-    return cost(python, str(HERE / "rivals.py"), name, path)
+    return once(python, str(HERE / "rivals.py"), name, path)
 
 
 def in_library(source: str) -> Cost:
     command = [sys.executable, "-c", IN_LIBRARY, log("mid"), source]
-    return sorted(Cost(*map(float, subprocess.check_output(command).split())) for _ in range(3))[1]
+    return Cost(*map(float, subprocess.check_output(command).split()))
 
 
 def first_run(*command: str) -> Cost:
     with tempfile.TemporaryDirectory() as empty:
-        return sorted(once(*command, NUMBA_CACHE_DIR=f"{empty}/{n}") for n in range(3))[1]
+        return once(*command, NUMBA_CACHE_DIR=empty)
 
 
 def rows() -> Iterator[tuple]:
@@ -100,6 +100,12 @@ def rows() -> Iterator[tuple]:
                 name,
                 lambda n=name, s=shape: rival(n, log(s)),
             )
+    yield (
+        "20M rows, `mid`, first run",
+        lambda: first_run(MCLOG, "estimate", log("mid")),
+        "later runs",
+        lambda: once(MCLOG, "estimate", log("mid")),
+    )
     if python := os.environ.get("SCOPE_RL_PYTHON"):
         alone = lambda: run("estimate", log("fixed"), "--no-tables")
         yield (
@@ -130,12 +136,12 @@ def rows() -> Iterator[tuple]:
         "`--estimator model`": lambda: estimate(log("mid"), "--estimator", "model"),
         "`improve`, with its score": lambda: run("improve", log("mid"), "-o", "policy.parquet"),
         "`compare`, 10 columns": lambda: run("compare", log("mid", form="targets"), *ten),
-        "`check`": lambda: cost(MCLOG, "check", log("mid")),
+        "`check`": lambda: once(MCLOG, "check", log("mid")),
         "`report`": lambda: run("report", log("mid"), "-o", "report.html"),
         "`report` of 100,000 rows, mostly drawing": lambda: run(
             "report", log("mid", "1e5"), "-o", "report.html"
         ),
-        "`convert`": lambda: cost(MCLOG, "convert", log("mid"), "-o", "converted.parquet"),
+        "`convert`": lambda: once(MCLOG, "convert", log("mid"), "-o", "converted.parquet"),
     }.items():
         yield work, timed, "`mid`", lambda: estimate(log("mid"))
     yield "a frame, library call alone", lambda: in_library("frame"), "its file", lambda: in_library("file")
@@ -146,7 +152,7 @@ def rows() -> Iterator[tuple]:
     ):
         whole, tenth = (lambda size=size, form=form: estimate(log("mid", size, form)) for size in sizes)
         yield work, whole, "a tenth of it", tenth
-    imports = lambda: cost(sys.executable, "-c", "import polars, numpy")
+    imports = lambda: once(sys.executable, "-c", "import polars, numpy")
     sample = lambda: first_run(MCLOG, "estimate", str(HERE.parent / "data" / "blackjack.parquet"))
     yield "the sample log, first run", sample, "importing polars and numpy", imports
     yield "100 rows", lambda: estimate(log("mid", "100")), "importing polars and numpy", imports
@@ -160,7 +166,7 @@ if __name__ == "__main__":
     print("| work | mclog | against | which takes | mclog's time |\n|---|--:|---|--:|--:|")
     for work, ours, against, theirs in rows():
         if not words or any(word in work for word in words):
-            mine, other = ours(), theirs()
+            mine, other = side_by_side(ours, theirs)
             ratio = mine.seconds / other.seconds
             relation = f"{ratio:.2f}×" if ratio > 0.7 else f"{1 / ratio:.1f}× faster"
             print(f"| {work} | {mine} | {against} | {other} | {relation} |", flush=True)

@@ -10,9 +10,10 @@ from mclog.estimators.greedy import greedy_pairs
 from mclog.estimators.intervals import value_interval
 from mclog.estimators.reach import Limits
 from mclog.log.codes import Codes, PairCodes
+from mclog.log.workers import Threads
 
 # The formulas make dozens of temporary arrays: these many cells keep them in the cache.
-_BLOCK = 16_384
+_BLOCK = 32_768
 
 
 def nullable(name: str, values: Floats) -> pl.Series:
@@ -25,8 +26,7 @@ def without_intervals(table: pl.DataFrame) -> pl.DataFrame:
 
 
 def _columns(table: VisitCells, count: int, off_policy: bool, limits: Limits, level: float) -> pl.DataFrame:
-    blocks = []
-    for start in range(0, count, _BLOCK):
+    def block_at(start: int) -> pl.DataFrame:
         rows = slice(start, min(start + _BLOCK, count))
         cells, units = table.cells[rows], None if table.units is None else table.units[rows]
         low, high = value_interval(cells, limits, level, off_policy=off_policy, units=units)
@@ -34,7 +34,10 @@ def _columns(table: VisitCells, count: int, off_policy: bool, limits: Limits, le
         block["mean_return"] = mean_return(cells)
         if off_policy:
             block |= {"ordinary": ordinary(cells), "weighted": block["value"], "ess": effective_size(cells)}
-        blocks.append(pl.DataFrame([nullable(name, values) for name, values in block.items()]))
+        return pl.DataFrame([nullable(name, values) for name, values in block.items()])
+
+    blocks: list[pl.DataFrame] = []
+    Threads().each(block_at, range(0, count, _BLOCK), blocks.append, "Tabulating")
     return pl.concat(blocks, rechunk=True).cast({"visits": pl.Int64})
 
 

@@ -37,6 +37,13 @@ def subroutine(function: F) -> F:
     return function
 
 
+def read_only(array: NDArray[Any]) -> NDArray[Any]:
+    """As Arrow's arrays are: numba compiles a kernel again for one that can be written."""
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
 def prefetch(array: NDArray[Any], index: int) -> None:
     """Start to bring array[index] into the processor's cache. Uncompiled, this does nothing."""
 

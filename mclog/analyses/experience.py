@@ -9,7 +9,7 @@ import polars as pl
 
 from mclog.analyses.tables import pair_order, state_ranks
 from mclog.analyses.tally import Sweep
-from mclog.compiled import Bools, Floats, Ints, kernel
+from mclog.compiled import Bools, Floats, Ints, kernel, read_only
 from mclog.errors import MclogError
 from mclog.estimators.growth import grown
 from mclog.estimators.reach import Reach
@@ -132,9 +132,7 @@ class TargetChances:
         for target, ranges in enumerate(self.ranges):
             pairs, chances = sweep.pairs, sweep.of(target).chances
             self.ranges[target] = ranges = grown(ranges, sweep.codes.pairs.count)
-            values = chances.probabilities().view()
-            values.flags.writeable = False  # one compiled signature serves every kind of target
-            _extend(ranges, pairs, values)
+            _extend(ranges, pairs, read_only(chances.probabilities()))
             if chances.keep is not None:
                 ranges[pairs[chances.keep], 2] = 1
 

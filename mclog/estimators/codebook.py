@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mclog.compiled import Ints, kernel, prefetch, subroutine, unsigned
+from mclog.compiled import Ints, kernel, prefetch, read_only, subroutine, unsigned
 from mclog.estimators.growth import zeros
 
 # `code` counts from 1 here, so that a zeroed place is free.
@@ -90,8 +90,7 @@ class Codebook:
         """The codes, and the row at which each new one first appears. `parents` may be empty."""
         if len(values) and not self.count:
             self.grid = _grid_for(parents, values)
-        values = values.view()
-        values.flags.writeable = False  # as Arrow's are: one compiled signature serves both
+        values = read_only(values)
         codes, firsts = np.empty(len(values), np.int64), np.empty(len(values), np.int64)
         start = new = 0
         while True:

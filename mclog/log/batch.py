@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 import polars as pl
 
-from mclog.compiled import Bools, Floats, Ints
+from mclog.compiled import Bools, Floats, Ints, read_only
 from mclog.log.ids import changes, plain_integers, stable_keys
 from mclog.log.layout import ROW, STATE, Layout
 from mclog.wording import shown
@@ -54,9 +54,7 @@ class Batch:
         return np.diff(self.offsets)
 
     def numbers(self, column: str) -> Floats:
-        values = self.frame[column].to_numpy()
-        values.flags.writeable = False  # copied or not, one compiled signature serves
-        return values
+        return read_only(self.frame[column].to_numpy())
 
     @remembered
     def reward(self) -> Floats:

@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from mclog.compiled import Bools, Ints, kernel
+from mclog.compiled import Bools, Ints, kernel, read_only
 
 
 def plain_integers(column: pl.Series) -> Ints | None:
@@ -14,9 +14,7 @@ def plain_integers(column: pl.Series) -> Ints | None:
     dtype = column.dtype
     if not dtype.is_integer() or dtype in (pl.UInt64, pl.Int128, pl.UInt128) or column.has_nulls():
         return None
-    values = column.to_numpy().astype(np.int64, copy=False)
-    values.flags.writeable = False  # copied or not, one compiled signature serves
-    return values
+    return read_only(column.to_numpy().astype(np.int64, copy=False))
 
 
 def changes(ids: pl.Series) -> Bools:

@@ -171,15 +171,6 @@ def as_flags(cells: pl.Series, place: Place = NOWHERE) -> pl.Series:
     return text.replace_strict(spellings, meanings, default=None, return_dtype=pl.Boolean)
 
 
-def as_labels(cells: pl.Series, place: Place = NOWHERE) -> pl.Series:
-    """Text as the narrowest type that keeps its values apart (see `label_type`); other types as they are."""
-    cells = plain(cells)
-    if not is_text(cells.dtype):
-        return cells
-    text = cells.cast(pl.String)
-    return read_labels(text, place, label_type(lambda: [text]))
-
-
 def label_type(column: Cells, floats: bool = True, comma: bool = False) -> pl.DataType:
     """Int64, Boolean or Float64 if every cell is plainly one and no two labels would merge; else String.
 

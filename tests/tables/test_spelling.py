@@ -8,7 +8,7 @@ import pytest
 
 from mclog.errors import MclogError
 from mclog.tables.source import read_table
-from mclog.tables.spelling import as_flags, as_labels, as_numbers
+from mclog.tables.spelling import NOWHERE, as_flags, as_numbers, label_type, read_labels
 
 
 def cells(*values):
@@ -85,7 +85,8 @@ def test_flags():
     ],
 )
 def test_labels(given, dtype, labels):
-    read = as_labels(cells(*given))
+    text = cells(*given)
+    read = read_labels(text, NOWHERE, label_type(lambda: [text]))
     assert (read.dtype, read.to_list()) == (dtype, labels or given)
 
 

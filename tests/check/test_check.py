@@ -152,13 +152,14 @@ def test_summaries_that_travel_and_merge_give_the_result_of_the_whole(kind, requ
     whole = mclog.report(path)
     trips = []
 
-    def each(self, function, tasks, use, activity):
-        for task in tasks:
-            trips.append(activity)
-            use(pickle.loads(pickle.dumps(pickle.loads(pickle.dumps(function))(task))))
+    class Remote(Threads):
+        def each(self, function, tasks, use, activity):
+            for task in tasks:
+                trips.append(activity)
+                use(pickle.loads(pickle.dumps(pickle.loads(pickle.dumps(function))(task))))
 
     request.getfixturevalue("tiny_batches")
-    monkeypatch.setattr(Threads, "each", each)
+    monkeypatch.setattr("mclog.log.log.Threads", Remote)
     parts = mclog.report(path)
     assert trips.count("Reading") > 4
     assert rounded(parts.to_dict()) == rounded(whole.to_dict())

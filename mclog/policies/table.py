@@ -1,5 +1,6 @@
 """A policy as a table: read, matched to a log's states and actions, checked, and looked up."""
 
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from os import PathLike
@@ -121,10 +122,10 @@ def load_policy(source: object) -> PolicyFile:
     """Read a path, a frame, or a dict: `{state: action}` or `{state: {action: prob}}`."""
     if isinstance(source, Mapping):
         return _from_dict(source)
-    if getattr(source, "ndim", None) == 1 and (
-        as_dict := getattr(source, "to_dict", None)
-    ):  # a pandas Series
-        return _from_dict(as_dict())
+    if (pandas := sys.modules.get("pandas")) and isinstance(source, pandas.Series):
+        if len(repeats := source.index[source.index.duplicated()]):
+            raise MclogError(f"the policy: its index has {shown(repeats[0])} more than once. Keep one.")
+        return _from_dict(source.to_dict())
     with open_source(source) as opened:
         selection = opened.select(dict.fromkeys(opened.columns, "raw"))
         frames = [frame for part in selection.parts for frame in part.frames()]

@@ -246,3 +246,5 @@ def test_any_table_gives_a_policy_or_a_message(columns, state, action, data):
 def test_a_pandas_series_is_a_dict():
     series = pl.DataFrame({"s": ["A", "B"], "a": ["go", "stop"]}).to_pandas().set_index("s")["a"]
     assert load_policy(series).table.rows() == [("A", "go"), ("B", "stop")]
+    with pytest.raises(MclogError, match="has A more than once"):
+        load_policy(series.rename({"B": "A"}))

@@ -24,14 +24,7 @@ from mclog.results.check import Check, Endings, EpisodeLengths, Finding, HeavyEp
 from mclog.results.values import Note, finite
 
 # Notes of an estimate that a check says in its own way, or that concern only intervals.
-_LEFT_OUT = (
-    "unlogged_actions",
-    "tables_skipped",
-    "unknown_interval",
-    "open_interval",
-    "try_model",
-    "in_sample",
-)
+_LEFT_OUT = ("unlogged_actions", "tables_skipped", "unknown_interval", "open_interval", "try_model")
 
 
 def _logs_probabilities(log: Log) -> bool:
@@ -75,8 +68,10 @@ class _NothingToScore(Exception):
 
 def checking(log: Log, choose: Callable[[Log], list[Choice]], settings: Settings) -> Check:
     """Whatever would make `estimate` refuse the log is a problem here, and not an error."""
-    log, settings = _Examined(log), replace(settings, in_sample=True)
-    choices, scored, notes, refusals = choose(log), None, [], []
+    log = _Examined(log)
+    # Every episode is examined, so it does not matter which ones a target was learned from.
+    choices = [replace(choice, provenance=None) for choice in choose(log)]
+    scored, notes, refusals = None, [], []
     try:
         wishes, collectors = Wishes(needs=check_needs(log)), check_collectors(log, len(choices))
         estimate, scored = estimation(log, choices, settings, wishes, collectors)

@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from mclog.compiled import Bools, Floats, Ints, read_only
-from mclog.log.ids import changes, plain_integers, stable_keys
+from mclog.log.ids import changes, plain_integers, portable_keys, stable_keys
 from mclog.log.layout import ROW, STATE, Layout
 from mclog.wording import shown
 
@@ -81,6 +81,11 @@ class Batch:
         if (numbers := plain_integers(self.frame["episode"])) is not None:
             return numbers.take(self.firsts)
         return stable_keys(self.ids)
+
+    @remembered
+    def identities(self) -> Ints:
+        """The episodes' `portable_keys`, which for integers are their `keys`."""
+        return self.keys if self.frame["episode"].dtype.is_signed_integer() else portable_keys(self.ids)
 
     def flagged(self, flag: str) -> Bools:
         """For each episode, whether its last row is `terminated`, or `truncated`."""

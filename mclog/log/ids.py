@@ -7,6 +7,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from mclog.compiled import Bools, Ints, kernel, read_only
+from mclog.log.layout import FILE_NUMBER
 
 
 def plain_integers(column: pl.Series) -> Ints | None:
@@ -75,6 +76,23 @@ def stable_keys(labels: pl.Series) -> Ints:
         whole = integers.cast(pl.String).eq_missing(text).to_numpy()
         keys = np.where(whole, integers.fill_null(0).to_numpy(), keys)
     return keys
+
+
+def portable_keys(ids: pl.Series) -> Ints:
+    """Keys that ids keep in any format and among any other files. Policy files rest on them."""
+    if isinstance(ids.dtype, pl.Struct):
+        parts = [portable_keys(field) for field in ids.struct.unnest() if field.name != FILE_NUMBER]
+        return stable_keys(pl.DataFrame(parts).to_struct()) if len(parts) > 1 else parts[0]
+    if ids.dtype.is_signed_integer() or ids.dtype.is_nested() or ids.dtype in (pl.Binary, pl.Duration):
+        return stable_keys(ids)
+    text = ids.cast(pl.String)
+    if (dated := text.str.contains(r"^\d{4}-\d\d-\d\d([T ]\d\d:|$)")).any():
+        text = text.str.replace_all(r"\D", "").str.strip_chars_end("0").zip_with(dated, text)
+    keys, numbers = stable_keys(text), text.cast(pl.Float64, strict=False)
+    if numbers.null_count() == len(numbers):
+        return keys
+    fractional = (numbers.is_not_null() & text.str.contains("[.eE]")).to_numpy()
+    return np.where(fractional, stable_keys(numbers.fill_null(0)), keys)
 
 
 class Disorder(Exception):

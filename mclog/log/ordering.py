@@ -68,11 +68,9 @@ def joined(frames: Sequence[pl.DataFrame]) -> pl.DataFrame:
 def dealt(frames: Iterable[pl.DataFrame], bounds: pl.Series) -> dict[int, pl.DataFrame]:
     """The rows, in their order and `_narrowed`, under the number of `bounds` that their id has reached."""
     slices: dict[int, list[pl.DataFrame]] = {}
+    integers = _integers(bounds)
     for frame in frames:
-        ids, integers = _integers(frame["episode"]), _integers(bounds)
-        if not len(bounds):
-            buckets = np.zeros(frame.height, np.int64)
-        elif ids is None or integers is None:
+        if integers is None or (ids := _integers(frame["episode"])) is None:
             buckets = bounds.search_sorted(frame["episode"], "right").to_numpy().astype(np.int64)
         else:
             buckets = _bounds_reached(integers, ids)

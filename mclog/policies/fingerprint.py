@@ -6,39 +6,16 @@ Policy files record these hashes, so they may change only with the version of th
 from typing import Self
 
 import numpy as np
-import polars as pl
 
 from mclog.compiled import Floats, Ints, kernel
 from mclog.log.batch import Batch
 from mclog.log.codes import Codes
 from mclog.log.ids import mixed, stable_keys
-from mclog.log.layout import FILE_NUMBER
 
 BUCKETS = 512
 # Unrelated logs agree by so many standard errors a few times in a million.
 _AGREEMENT = 4.5
 _WORD = 1 << 64
-
-
-def identities(batch: Batch) -> Ints:
-    """For each episode, a key that its id keeps in any format and among any other files."""
-    return batch.keys if batch.frame["episode"].dtype.is_signed_integer() else _portable_keys(batch.ids)
-
-
-def _portable_keys(ids: pl.Series) -> Ints:
-    if isinstance(ids.dtype, pl.Struct):
-        parts = [_portable_keys(field) for field in ids.struct.unnest() if field.name != FILE_NUMBER]
-        return stable_keys(pl.DataFrame(parts).to_struct()) if len(parts) > 1 else parts[0]
-    if ids.dtype.is_nested() or ids.dtype in (pl.Binary, pl.Duration):
-        return stable_keys(ids)
-    text = ids.cast(pl.String)
-    if (dated := text.str.contains(r"^\d{4}-\d\d-\d\d([T ]\d\d:|$)")).any():
-        text = text.str.replace_all(r"\D", "").str.strip_chars_end("0").zip_with(dated, text)
-    keys, numbers = stable_keys(text), text.cast(pl.Float64, strict=False)
-    if numbers.null_count() == len(numbers):
-        return keys
-    fractional = (numbers.is_not_null() & text.str.contains("[.eE]")).to_numpy()
-    return np.where(fractional, stable_keys(numbers.fill_null(0)), keys)
 
 
 @kernel
@@ -115,7 +92,7 @@ class Fingerprint:
         hashes, choices = (
             mixed(h[finished]) for h in _episode_hashes(codes, actions, rewards, batch.offsets)
         )
-        keys = identities(batch)[finished]
+        keys = batch.identities[finished]
         self._plus(int(hashes.sum()), int(mixed(hashes + keys).sum()))
         for key, sketch in self.sketches.items():
             sketch.add(keys if key == "id" else _surroundings(choices), choices)

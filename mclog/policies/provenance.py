@@ -15,7 +15,7 @@ from mclog.compiled import Bools
 from mclog.errors import MclogError, UsageError
 from mclog.log.batch import Batch
 from mclog.log.ids import mixed
-from mclog.policies.fingerprint import Fingerprint, identities
+from mclog.policies.fingerprint import Fingerprint
 from mclog.wording import shown
 
 VERSION = 1
@@ -38,7 +38,7 @@ class Split(NamedTuple):
         return cls(float(holdout), int(seed))
 
     def held_out(self, batch: Batch) -> Bools:
-        draws = mixed(identities(batch) + mixed(np.array([self.seed], np.int64))).view(np.uint64)
+        draws = mixed(batch.identities + mixed(np.array([self.seed], np.int64))).view(np.uint64)
         return draws >> np.uint64(11) < self.holdout * 2.0**53
 
     def learning(self, batch: Batch) -> Bools:

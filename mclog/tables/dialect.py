@@ -75,5 +75,6 @@ class Dialect:
     def tidy(self, rows: bytes) -> bytes:
         """Without empty rows, and without the spaces around cells. Quotes protect what is inside them."""
         padded = (b" " in rows or b"\t" in rows) and self._padded.search(rows)
-        untidy = padded or any(blank.search(b"\n" + rows) for blank in self._blanks)
+        after_line_end = b"\n" + rows
+        untidy = padded or any(blank.search(after_line_end) for blank in self._blanks)
         return self._slack.sub(rb"\1", rows) if untidy else rows

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache, update_wrapper
 from types import ModuleType
 from typing import Any, Generic, ParamSpec, TypeVar
@@ -68,17 +69,24 @@ class kernel(Generic[P, R]):
             if _rows_seen <= INTERPRETED_ROWS:
                 with np.errstate(all="ignore"):
                     return self.interpreted(*args, **kwargs)
-        return self.compiled()(*args, **kwargs)
+        if threading.current_thread() is not threading.main_thread():
+            return self.compiled(*args, **kwargs)
+        # Only the main thread raises Ctrl-C. numba calls Python as it compiles and as it converts arguments
+        # and results, and an exception there is lost, or crashes the process.
+        pool = ThreadPoolExecutor(1)
+        try:
+            return pool.submit(self.compiled, *args, **kwargs).result()
+        finally:
+            pool.shutdown(wait=False)
 
     def interpreted(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.function(*args, **kwargs)
 
-    def compiled(self) -> Callable[P, R]:
-        """The compiled function, for work that is large although its arguments are small."""
+    def compiled(self, *args: P.args, **kwargs: P.kwargs) -> R:
         with _lock:
             if self._compiled is None:
                 self._compiled = _compile(self.function)
-            return self._compiled
+        return self._compiled(*args, **kwargs)
 
 
 class record_kernel(kernel[P, None]):

@@ -56,7 +56,7 @@ def test_compiling_and_batch_sizes_change_nothing(monkeypatch):
     def log():
         return mclog.simulate("sailboat", episodes=40, seed=3, learn="epsilon-greedy").log
 
-    episodes.play.compiled()
+    monkeypatch.setattr(compiled, "INTERPRETED_ROWS", -1)
     expected = log()
     monkeypatch.setattr(episodes.play, "_compiled", None)
     monkeypatch.setattr(compiled, "INTERPRETED_ROWS", float("inf"))

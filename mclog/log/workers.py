@@ -57,15 +57,21 @@ class Threads:
         stop, count = threading.Event(), cores()
         pool = ThreadPoolExecutor(count, initializer=lambda: setattr(_thread, "stop", stop))
         # Few results wait at a time: each may be as large as the final one.
-        running: deque[Future[R]] = deque(pool.submit(function, task) for task in tasks[:count])
+        running: deque[Future[R]] = deque()
+        interrupted = False
         try:
+            running.extend(pool.submit(function, task) for task in tasks[:count])
             for done in range(len(tasks)):
                 announce(activity, done, len(tasks))
                 use(running.popleft().result())
                 running.extend(pool.submit(function, task) for task in tasks[done + count :][:1])
+        except KeyboardInterrupt:
+            interrupted = True
+            raise
         finally:
             stop.set()
-            pool.shutdown(cancel_futures=True)
+            # Ctrl-C does not wait for a task to notice: one that is compiling takes seconds.
+            pool.shutdown(wait=not interrupted, cancel_futures=True)
 
     @contextmanager
     def regroup(self, split: Split[T], tasks: Sequence[T]) -> Iterator[Sequence[Any]]:

@@ -24,6 +24,7 @@ class Spill:
         self._room, self._compression = budget, compression
         self._lock = threading.Lock()
         self._folder: tempfile.TemporaryDirectory[str] | None = None
+        self._closed = False
 
     def put(self, frame: pl.DataFrame) -> Part:
         """Keep a frame. Any thread may call this."""
@@ -35,6 +36,8 @@ class Spill:
                 return FramePart(frame)
         frame.rechunk().write_ipc_stream(packed := io.BytesIO(), compression=self._compression)
         with _temporary_space(), self._lock:
+            if self._closed:  # a task may outlive Ctrl-C, and nobody would remove its folder
+                raise ValueError("the spill is closed")
             self._folder = self._folder or tempfile.TemporaryDirectory(
                 prefix="mclog-", ignore_cleanup_errors=True
             )
@@ -53,6 +56,7 @@ class Spill:
 
     def close(self) -> None:
         with self._lock:
+            self._closed = True
             if self._folder is not None:
                 self._folder.cleanup()
 

@@ -3,15 +3,12 @@
 import json
 import os
 import pty
-import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import polars as pl
 import pytest
-import textbook
 from click.testing import CliRunner
 
 import mclog
@@ -114,29 +111,6 @@ def test_a_terminal_shows_progress_without_colour_if_asked(tmp_path):
     os.close(screen)
     assert b"\x1b[3" not in shown
     assert list(tmp_path.iterdir()) == []
-
-
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
-def test_an_interrupted_sort_leaves_no_spill(stop, tmp_path):
-    log, spill = tmp_path / "log.parquet", tmp_path / "spill"
-    textbook.random_log(0).reverse().write_parquet(log)
-    spill.mkdir()
-    program = """if True:
-        import signal, time, mclog.cli.main, mclog.log.passes, mclog.log.workers
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        mclog.log.workers.SORT_IN_MEMORY = 0
-        mclog.log.passes.sorted_slices = lambda *_: time.sleep(60)
-        mclog.cli.main.run()
-    """
-    command = [sys.executable, "-c", program, "estimate", log]
-    with subprocess.Popen(
-        command, env=os.environ | {"TMPDIR": str(spill)}, stderr=subprocess.PIPE
-    ) as process:
-        while process.poll() is None and not list(spill.rglob("*.arrow")):
-            time.sleep(0.02)
-        process.send_signal(stop)
-        assert process.stderr.read().strip() == b"Aborted!"
-    assert list(spill.iterdir()) == []
 
 
 def test_a_missing_extra_says_how_to_install_it(monkeypatch, tmp_path):

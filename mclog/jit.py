@@ -9,13 +9,32 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import njit, types
-from numba.core.caching import FunctionCache
+from numba.core.caching import FunctionCache, IndexDataCacheFile
 from numba.core.runtime.nrt import rtsys
 from numba.extending import intrinsic, overload, register_jitable
 
 
+class _LabelledFiles(IndexDataCacheFile):
+    """Code is saved with what it was compiled from.
+
+    numba writes its index first and reuses file names. After a process stops between the two, or fills the
+    disk, the index names the code of an earlier release or of other types.
+    """
+
+    def save(self, key: Any, data: Any) -> None:
+        super().save(key, ((self._source_stamp, key), data))
+
+    def load(self, key: Any) -> Any:
+        saved = super().load(key)
+        return saved[1] if saved and saved[0] == (self._source_stamp, key) else None
+
+
 class _QuickCache(FunctionCache):
     """numba's own cache first imports all that compiling could need, scipy too. Loading needs none of it."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        self._cache_file.__class__ = _LabelledFiles
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         rtsys.initialize(target_context)

@@ -2,13 +2,14 @@
 
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache, update_wrapper
 from types import ModuleType
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+
+from mclog.pool import Pool
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
@@ -73,7 +74,7 @@ class kernel(Generic[P, R]):
             return self.compiled(*args, **kwargs)
         # Only the main thread raises Ctrl-C. numba calls Python as it compiles and as it converts arguments
         # and results, and an exception there is lost, or crashes the process.
-        pool = ThreadPoolExecutor(1)
+        pool = Pool(1)
         try:
             return pool.submit(self.compiled, *args, **kwargs).result()
         finally:

@@ -4,12 +4,13 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Protocol, TypeVar
 
 import polars as pl
 
+from mclog.pool import Pool
 from mclog.progress import announce
 from mclog.tables.spill import Spill
 
@@ -55,7 +56,7 @@ class Threads:
         if len(tasks) == 1:
             return use(function(tasks[0]))
         stop, count = threading.Event(), cores()
-        pool = ThreadPoolExecutor(count, initializer=lambda: setattr(_thread, "stop", stop))
+        pool = Pool(count, initializer=lambda: setattr(_thread, "stop", stop))
         # Few results wait at a time: each may be as large as the final one.
         running: deque[Future[R]] = deque()
         interrupted = False

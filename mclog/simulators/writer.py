@@ -1,7 +1,6 @@
 """`LogWriter`: a valid log from anyone's own loop."""
 
 import math
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from os import PathLike
 from types import TracebackType
@@ -10,6 +9,7 @@ from typing import Any, Self
 import polars as pl
 
 from mclog.errors import MclogError, UsageError
+from mclog.pool import Pool
 from mclog.simulators.cells import Kind, cell, column, dtype_of, kind_of, size_of, wider
 from mclog.tables.output import check_output
 from mclog.tables.parts import Part
@@ -151,7 +151,7 @@ class LogWriter:
     def _write(self, episodes: int) -> None:
         # In a thread, which the pool waits for: a Ctrl-C that comes now is raised once the file is whole.
         if not self._closed:
-            with ThreadPoolExecutor(1) as pool:
+            with Pool(1) as pool:
                 pool.submit(self._write_file, episodes).result()
 
     def _write_file(self, episodes: int) -> None:

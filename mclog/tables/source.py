@@ -1,7 +1,6 @@
 """Opens whatever the user calls a table: files, folders, globs, URLs and frames."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from itertools import repeat
 from typing import Self
@@ -9,6 +8,7 @@ from typing import Self
 import polars as pl
 
 from mclog.errors import MclogError
+from mclog.pool import Pool
 from mclog.tables.files import FORMATS, File, find_files, named_format, path_names, without_query
 from mclog.tables.frames import StreamTable, frame_table
 from mclog.tables.parquet import ParquetTable
@@ -147,7 +147,7 @@ def _tables(files: Sequence[File], forms: Sequence[str | None], spill: Spill) ->
     """Remote files are opened many at a time, as that is mostly waiting."""
     if not files[0].name.startswith("s3://"):
         return list(map(_table, files, forms, repeat(spill)))
-    with ThreadPoolExecutor(32) as pool:
+    with Pool(32) as pool:
         return list(pool.map(_table, files, forms, repeat(spill)))
 
 

@@ -3,6 +3,7 @@
 import io
 import tempfile
 import threading
+import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,6 +14,10 @@ import polars as pl
 
 from mclog.errors import MclogError
 from mclog.tables.parts import FramePart, Kind, Part, Piece, Table, regrouped
+
+# The first finalizer fixes when all run at exit. Made now, it keeps temporary folders until the program's own
+# `atexit` handlers, which may close a log, are done.
+weakref.finalize(tempfile, lambda: None)
 
 
 class Spill:

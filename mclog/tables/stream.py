@@ -1,7 +1,7 @@
 """Writing a Parquet file piece by piece, in bounded memory."""
 
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from os import PathLike
 from pathlib import Path
@@ -10,6 +10,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from mclog.pool import Pool
 from mclog.tables.output import whole_file
 
 # A row group is closed at whichever it reaches first.
@@ -37,7 +38,7 @@ class _RowGroups:
     def __init__(self, path: Path, arrow_types: bool, stack: ExitStack) -> None:
         self.path, self.arrow_types, self.stack = path, arrow_types, stack
         self.writer: pq.ParquetWriter = None
-        self.encoder = ThreadPoolExecutor(1)
+        self.encoder = Pool(1)
         self.encoding: Future[None] | None = None
         self.waiting: list[pa.Table] = []
         self.rows = self.bytes = 0

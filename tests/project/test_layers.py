@@ -9,7 +9,7 @@ import mclog
 ROOT = Path(mclog.__file__).parent
 # A folder may import those on earlier lines, and none on its own.
 LAYERS = [
-    ["errors", "wording", "progress", "jit"],
+    ["errors", "wording", "progress", "pool", "jit"],
     ["compiled", "options"],
     ["estimators", "tables"],
     ["formats"],

@@ -1,4 +1,6 @@
 import signal
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -46,6 +48,31 @@ def test_a_failure_keeps_every_finished_episode(path, failure):
         raise failure
     assert pl.read_parquet(path).height == 6
     assert list(path.parent.iterdir()) == [path]
+
+
+@pytest.mark.parametrize(
+    "later",
+    [
+        "atexit.register(finish)",
+        "threading.Thread(target=lambda: (threading.main_thread().join(), finish())).start()",
+    ],
+)
+def test_a_log_closed_after_the_main_thread_ends_is_whole(later, tmp_path):
+    program = f"""if True:
+        import atexit, threading, mclog, mclog.simulators.writer as writer
+        writer.WAITING_VALUES = writer.WAITING_BYTES = 0
+        log = mclog.LogWriter("log.parquet")
+
+        def finish():
+            log.close()
+            print(mclog.estimate("log.parquet").behavior.value)
+
+        {later}
+        for reward in (1, 2, 6):
+            log.add("A", "go", reward, terminated=True)
+    """
+    done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("3.0\n", "")
 
 
 def test_ctrl_c_while_the_file_is_written_loses_nothing(path, monkeypatch):

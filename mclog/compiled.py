@@ -9,7 +9,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from mclog.pool import Pool
+from mclog.pool import Pool, awaited
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
@@ -76,7 +76,7 @@ class kernel(Generic[P, R]):
         # and results, and an exception there is lost, or crashes the process.
         pool = Pool(1)
         try:
-            return pool.submit(self.compiled, *args, **kwargs).result()
+            return awaited(pool.submit(self.compiled, *args, **kwargs))
         finally:
             pool.shutdown(wait=False)
 

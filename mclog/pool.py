@@ -1,7 +1,7 @@
-"""A pool of threads that also serves a program whose main thread has ended."""
+"""Handing work to other threads, and waiting for it."""
 
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import ParamSpec, TypeVar
 
 P = ParamSpec("P")
@@ -23,3 +23,10 @@ class Pool(ThreadPoolExecutor):
         done: Future[R] = Future()
         done.set_result(function(*args, **kwargs))
         return done
+
+
+def awaited(future: Future[R]) -> R:
+    """Its result. Once polars is imported, Ctrl-C ends only a wait that has a time limit."""
+    while not future.done():
+        wait([future], timeout=0.1)
+    return future.result()

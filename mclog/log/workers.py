@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeVar
 
 import polars as pl
 
-from mclog.pool import Pool
+from mclog.pool import Pool, awaited
 from mclog.progress import announce
 from mclog.tables.spill import Spill
 
@@ -64,7 +64,7 @@ class Threads:
             running.extend(pool.submit(function, task) for task in tasks[:count])
             for done in range(len(tasks)):
                 announce(activity, done, len(tasks))
-                use(running.popleft().result())
+                use(awaited(running.popleft()))
                 running.extend(pool.submit(function, task) for task in tasks[done + count :][:1])
         except KeyboardInterrupt:
             interrupted = True

@@ -4,14 +4,12 @@ import os
 import signal
 import subprocess
 import sys
-import threading
 import time
 
 import polars as pl
 import pytest
 import textbook
 
-from mclog.log.workers import Threads
 from mclog.tables.spill import Spill
 
 # Sends SIGTERM as soon as any thread calls one of the Python functions that numba calls from C.
@@ -40,24 +38,25 @@ def test_an_interrupt_inside_numba(inside, tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
-def test_an_interrupt_does_not_wait_for_a_busy_task(monkeypatch):
-    monkeypatch.setattr("mclog.log.workers.cores", lambda: 2)
-    busy, released, finished = threading.Event(), threading.Event(), threading.Event()
+def test_ctrl_c_does_not_wait_for_a_busy_task():
+    program = """if True:
+        import os, signal, time
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        from mclog.log.workers import Threads
 
-    def work(slow):
-        if slow:
-            busy.set()
-            released.wait(20)
-            finished.set()
+        def work(first):
+            time.sleep(0.2)
+            if first:
+                os.kill(os.getpid(), signal.SIGINT)
+            time.sleep(20)
+            os._exit(1)
 
-    def interrupt(_):
-        busy.wait(20)
-        raise KeyboardInterrupt
-
-    with pytest.raises(KeyboardInterrupt):
-        Threads().each(work, [False, True], interrupt, "Working")
-    assert busy.is_set() and not finished.is_set()
-    released.set()
+        try:
+            Threads().each(work, [True, False], print, "Working")
+        except KeyboardInterrupt:
+            os._exit(130)
+    """
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 130
 
 
 def test_a_task_that_outlives_its_spill_makes_no_folder(tmp_path, monkeypatch):

@@ -39,17 +39,22 @@ class Spill:
             if size <= self._room:
                 self._room -= size
                 return FramePart(frame)
-        frame.rechunk().write_ipc_stream(packed := io.BytesIO(), compression=self._compression)
+        packed = io.BytesIO()
+        # Parquet packs text several times quicker and smaller, but Arrow keeps every type as it is.
+        if is_parquet := set(frame.dtypes) == {pl.String()}:
+            numbered = pl.DataFrame({str(place): column for place, column in enumerate(frame)})
+            numbered.write_parquet(packed, compression=self._compression, statistics=False)
+        else:
+            frame.rechunk().write_ipc_stream(packed, compression=self._compression)
         with _temporary_space(), self._lock:
             if self._closed:  # a task may outlive Ctrl-C, and nobody would remove its folder
                 raise ValueError("the spill is closed")
             self._folder = self._folder or tempfile.TemporaryDirectory(
                 prefix="mclog-", ignore_cleanup_errors=True
             )
-            with (path := Path(self._folder.name, "frames.arrow")).open("ab") as file:
-                return _SpilledPart(
-                    path, file.tell(), file.write(packed.getbuffer()), frame.height, frame.columns
-                )
+            with (path := Path(self._folder.name, "frames")).open("ab") as file:
+                start, size = file.tell(), file.write(packed.getbuffer())
+        return _SpilledPart(path, start, size, frame.height, frame.columns, is_parquet)
 
     def stage(self, frames: Iterable[pl.DataFrame], untyped: bool = False) -> list[Piece]:
         """Keep all of a stream of frames. With `untyped`, their text is marked as still to be typed."""
@@ -94,13 +99,16 @@ class _SpilledPart:
     size: int
     rows: int
     columns: list[str]
+    is_parquet: bool
 
     def frames(self, columns: Sequence[str] | None = None) -> Iterator[pl.DataFrame]:
         with _temporary_space(), self.path.open("rb") as file:
             file.seek(self.start)
             packed = file.read(self.size)
-        places = None if columns is None else sorted(map(self.columns.index, columns))
-        yield from FramePart(pl.read_ipc_stream(packed, columns=places)).frames(columns)
+        places = sorted(map(self.columns.index, columns or self.columns))
+        frame = (pl.read_parquet if self.is_parquet else pl.read_ipc_stream)(packed, columns=places)
+        frame.columns = [self.columns[place] for place in places]
+        yield from FramePart(frame).frames(columns)
 
     def __reduce__(self) -> tuple[type[FramePart], tuple[pl.DataFrame]]:
         # Another machine cannot see this one's temporary folder.

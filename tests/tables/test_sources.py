@@ -250,9 +250,20 @@ def test_spill_files_go_even_after_an_interrupt(tmp_path, monkeypatch):
     frame = pl.DataFrame({"a": [1, 2], "*": pl.Series(["x", "y"], dtype=pl.Categorical)})
     with pytest.raises(KeyboardInterrupt), Spill(budget=0) as spill:
         part = spill.put(frame)
-        assert len(list(tmp_path.rglob("*.arrow"))) == 1
+        assert len(list(tmp_path.rglob("frames"))) == 1
         assert next(part.frames(["*"])).rows() == [("x",), ("y",)]
         shipped = pickle.dumps(part)
         raise KeyboardInterrupt
     assert list(tmp_path.iterdir()) == []
     assert next(pickle.loads(shipped).frames()).equals(frame)
+
+
+@pytest.mark.parametrize("columns", [None, ["^a.*$"], ["nothing", "*"]])
+def test_spilled_text_comes_back_as_it_was(columns):
+    cells = {"*": ["007", "", None], "^a.*$": [" é\n", "\0", "x" * 100_000], "nothing": [None] * 3}
+    with Spill(budget=0) as spill:
+        part = spill.put(pl.DataFrame(cells, schema=dict.fromkeys(cells, pl.String)))
+        (frame,) = part.frames(columns)
+    assert [(column.name, column.dtype, column.to_list()) for column in frame] == [
+        (name, pl.String, cells[name]) for name in columns or cells
+    ]

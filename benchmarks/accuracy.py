@@ -16,8 +16,7 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 import polars as pl
-from estimators.bandits.cressieread import Interval
-from intervals import holds
+from intervals import holds, rival_width
 
 import mclog
 
@@ -138,17 +137,6 @@ def logs(problem: Problem, episodes: int, runs: int) -> Iterator[pl.DataFrame]:
         yield from log.partition_by("run")
 
 
-def cressie_read_width(log: pl.DataFrame) -> float:
-    """Of vw-estimators' interval, on the observed range of returns."""
-    weight = (pl.col("target_prob") / pl.col("behavior_prob")).product()
-    sums = log.group_by("episode", maintain_order=True).agg(weight, pl.col("reward").sum())
-    interval = Interval(rmin=sums["reward"].min(), rmax=sums["reward"].max())
-    for _, w, g in sums.rows():
-        interval.add_example(1.0, g, w)
-    low, high = interval.get(0.05)
-    return high - low
-
-
 def trial(problem: Problem, episodes: int, runs: int) -> dict[str, float]:
     truth, usual = (
         mclog.solve(problem.env, policy=policy, max_steps=problem.max_steps).value
@@ -165,7 +153,7 @@ def trial(problem: Problem, episodes: int, runs: int) -> dict[str, float]:
         row |= {"holds": holds(target, truth), "difference holds": holds(target.difference, truth - usual)}
         row |= {"closed": target.width is not None, "width": target.width or np.inf}
         if episodes <= 5_000:
-            row["rival width"] = cressie_read_width(log)
+            row["rival width"] = rival_width(log)
             for name in ("weighted", "weighted_per_decision", "doubly_robust"):
                 row[f"{name} holds"] = holds(estimate(estimator=name).target, truth)
             row["bootstrap holds"] = holds(estimate(interval="bootstrap").target, truth)

@@ -95,12 +95,11 @@ def rival_width(log: pl.DataFrame) -> float:
     """Of vw-estimators' Cressie–Read interval on the observed range of returns."""
     from estimators.bandits.cressieread import Interval
 
-    sums = log.group_by("episode", maintain_order=True).agg(
-        pl.col("behavior_prob", "target_prob").product(), pl.col("reward").sum()
-    )
+    weight = (pl.col("target_prob") / pl.col("behavior_prob")).product()
+    sums = log.group_by("episode", maintain_order=True).agg(weight, pl.col("reward").sum())
     interval = Interval(rmin=sums["reward"].min(), rmax=sums["reward"].max())
-    for _, b, pi, g in sums.rows():
-        interval.add_example(b, g, pi)
+    for _, w, g in sums.rows():
+        interval.add_example(1.0, g, w)
     low, high = interval.get(0.05)
     return high - low
 

@@ -11,4 +11,4 @@ def tiny_batches(monkeypatch):
     monkeypatch.setattr("mclog.log.passes.BATCH_ROWS", 11)
     monkeypatch.setattr("mclog.log.passes.SAMPLES_A_BUCKET", 10)
     monkeypatch.setattr("mclog.log.workers.SORT_IN_MEMORY", 2000)
-    monkeypatch.setattr("mclog.tables.parquet.FRAME_ROWS", 13)
+    monkeypatch.setattr("mclog.io.parquet.FRAME_ROWS", 13)

@@ -8,20 +8,20 @@ from typing import Any
 import numpy as np
 
 from mclog.analyses.coverage import coverage
-from mclog.analyses.draws import Draws
 from mclog.analyses.estimation import Wishes, estimation
 from mclog.analyses.evaluation import Collectors, Scored, Settings
-from mclog.analyses.probabilities import ProbabilityTest
 from mclog.analyses.profile import Lengths, Profile, Weights
 from mclog.analyses.tally import Collector, Tally
+from mclog.diagnostics.draws import Draws
+from mclog.diagnostics.propensity import ProbabilityTest
 from mclog.errors import MclogError, UsageError
-from mclog.estimators.cells import effective_size, mean_weight
 from mclog.log.intake import Intake
 from mclog.log.layout import Needs
 from mclog.log.log import Log
 from mclog.policies.choice import Choice
 from mclog.results.check import Check, Endings, EpisodeLengths, Finding, HeavyEpisode, TargetCheck
 from mclog.results.values import Note, finite
+from mclog.stats.moments import effective_size, mean_weight
 
 # Notes of an estimate that a check says in its own way, or that concern only intervals.
 _LEFT_OUT = ("unlogged_actions", "tables_skipped", "unknown_interval", "open_interval", "try_model")

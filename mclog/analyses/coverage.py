@@ -9,7 +9,7 @@ from mclog.analyses.evaluation import Scored
 from mclog.analyses.tables import ranks
 from mclog.analyses.visits import Visits, unlogged_mass
 from mclog.compiled import Floats, Ints
-from mclog.log.codes import Codes, PairCodes
+from mclog.log.codes import Codes, StateActionIndex
 from mclog.policies.targets import FunctionTarget, TableTarget, Target, UniformTarget
 from mclog.results.check import Coverage, Gap, ThinPair
 
@@ -58,7 +58,7 @@ def _worst(candidates: Ints, harm: Floats, labels: Callable[[Ints], pl.DataFrame
     ]
 
 
-def _thin(chances: Floats, visits: Visits, codes: PairCodes) -> list[ThinPair]:
+def _thin(chances: Floats, visits: Visits, codes: StateActionIndex) -> list[ThinPair]:
     """The logged pairs that add most to the variance of the ratios."""
     states, counts = codes.state_of_pair, visits.pairs.cells["visits"][: len(chances)]
     totals = np.bincount(states, counts)[states]
@@ -74,7 +74,7 @@ def _thin(chances: Floats, visits: Visits, codes: PairCodes) -> list[ThinPair]:
     ]
 
 
-def _chances(target: Target, codes: PairCodes, dtype: pl.DataType) -> Floats | None:
+def _chances(target: Target, codes: StateActionIndex, dtype: pl.DataType) -> Floats | None:
     if isinstance(target, TableTarget):
         found, keep = target.table.lookup(codes.pair_labels())
         return np.where(keep | np.isnan(found), 1.0, found)
@@ -89,7 +89,7 @@ def _chances(target: Target, codes: PairCodes, dtype: pl.DataType) -> Floats | N
     return None
 
 
-def _wanted(target: Target, state: pl.DataFrame, codes: PairCodes, dtype: pl.DataType) -> pl.DataFrame:
+def _wanted(target: Target, state: pl.DataFrame, codes: StateActionIndex, dtype: pl.DataType) -> pl.DataFrame:
     """The `action` and `prob` of what the target may do in one state."""
     if isinstance(target, TableTarget):
         rows = target.table.frame

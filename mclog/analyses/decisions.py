@@ -13,8 +13,12 @@ from mclog.analyses.scores import Ends, Scores
 from mclog.analyses.tally import Sweep
 from mclog.analyses.values import BEHAVIOR
 from mclog.compiled import Floats
-from mclog.estimators.cells import (
-    Cells,
+from mclog.log.batch import Batch
+from mclog.log.codes import Recoding
+from mclog.log.layout import EXTRA
+from mclog.stats.intervals import UNSEEN_LIMIT, unseen_weight, value_interval
+from mclog.stats.moments import (
+    WeightedMoments,
     add_samples,
     effective_size,
     empty_cells,
@@ -22,17 +26,13 @@ from mclog.estimators.cells import (
     mean_weight,
     merged,
 )
-from mclog.estimators.intervals import UNSEEN_LIMIT, unseen_weight, value_interval
-from mclog.estimators.reach import Limits
-from mclog.estimators.steps import StepSums, corrections, discounts, normalised_total, stage_of, step_numbers
-from mclog.estimators.sweeps import weigh
-from mclog.log.batch import Batch
-from mclog.log.codes import Recoding
-from mclog.log.layout import EXTRA
+from mclog.stats.return_bounds import ReturnBounds
+from mclog.stats.steps import StepSums, corrections, discounts, normalised_total, stage_of, step_numbers
+from mclog.stats.weights import weigh
 
 # For each target in turn, q(Sₜ, Aₜ) and v(Sₜ) of every row.
 ControlReader = Callable[[Batch], Iterator[tuple[Floats, Floats]]]
-_OPEN = Limits(-np.inf, np.inf)
+_OPEN = ReturnBounds(-np.inf, np.inf)
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class Decisions:
         self.steps = [StepSums(groups) for _ in range(targets)]
         self.pairs = [(a, b) for b, a in combinations(range(BEHAVIOR, targets), 2)] if groups == 1 else []
         named = [(name, target) for name in ("start", "gap") for target in range(targets)]
-        self.cells: dict[object, Cells] = {
+        self.cells: dict[object, WeightedMoments] = {
             k: empty_cells(groups) for k in (*range(targets), *self.pairs, *named)
         }
 

@@ -11,15 +11,15 @@ from mclog.analyses.tables import pair_order, state_ranks
 from mclog.analyses.tally import Sweep
 from mclog.compiled import Bools, Floats, Ints, kernel, read_only
 from mclog.errors import MclogError
-from mclog.estimators.growth import grown
-from mclog.estimators.reach import Reach
-from mclog.estimators.transitions import Transitions
 from mclog.log.batch import Batch
-from mclog.log.codes import CodedBatch, PairCodes, Recoding
+from mclog.log.codes import CodedBatch, Recoding, StateActionIndex
 from mclog.log.ids import mixed
+from mclog.mdp.transitions import Transitions
+from mclog.stats.growth import grown
+from mclog.stats.return_bounds import RewardExtremes
 
 if TYPE_CHECKING:
-    from mclog.estimators.model import Model
+    from mclog.mdp.tabular import TabularMDP
 
 # Episodes pile up at a time limit if so many would end together with a probability below exp(−this).
 _PILE_UP = 12
@@ -42,7 +42,7 @@ class Experience:
 
     def __init__(self, fold: int | None = None, seed: int = 0) -> None:
         self.fold, self.seed = fold, seed
-        self.transitions, self.reach = Transitions(), Reach()
+        self.transitions, self.reach = Transitions(), RewardExtremes()
         self.sums = np.zeros((0, 2))  # visits and rewards, by pair
         self.starts = np.zeros(0)
         # The last pairs of the longest episodes, which may prove to have met a time limit.
@@ -78,11 +78,11 @@ class Experience:
         self.sums, self.starts = grown(self.sums, pairs), grown(self.starts, states)
         self.finals = grown(self.finals if longest_before == self.reach.longest else np.zeros(0), pairs)
 
-    def model(self, atlas: "Atlas", gamma: float, whole: "Model | None" = None) -> "Model":
+    def model(self, atlas: "Atlas", gamma: float, whole: "TabularMDP | None" = None) -> "TabularMDP":
         """A fold takes its time limit from the model of the `whole` log."""
         from scipy import sparse
 
-        from mclog.estimators.model import Model
+        from mclog.mdp.tabular import TabularMDP
 
         order, size = atlas.order, len(atlas.ranks) + 1
         self._make_room(len(order), size, self.reach.longest)
@@ -101,7 +101,7 @@ class Experience:
         start = np.zeros(size)
         start[atlas.ranks] = self.starts[: size - 1] / max(self.reach.episodes, 1)
         reward = rewards / np.maximum(visits, 1)
-        return Model(
+        return TabularMDP(
             atlas.state, visits.copy(), followed, followed - onward, reward, moves, start, gamma, limit
         )
 
@@ -142,7 +142,7 @@ class TargetChances:
             self.ranges[target] = ranges = grown(self.ranges[target], int(pairs.max(initial=-1)) + 1)
             ranges[pairs] = np.maximum(ranges[pairs], theirs[: len(pairs)])
 
-    def of(self, target: int, codes: PairCodes) -> tuple[Floats, Bools, Bools]:
+    def of(self, target: int, codes: StateActionIndex) -> tuple[Floats, Bools, Bools]:
         """For each pair: π, whether it shows π to depend on more than the state, and whether b is kept."""
         high, rest, kept = self.ranges[target][: codes.pairs.count].T
         totals = np.bincount(codes.state_of_pair, high)[codes.state_of_pair]
@@ -160,7 +160,7 @@ class Atlas:
     actions: pl.DataFrame
 
     @classmethod
-    def of(cls, codes: PairCodes) -> Self:
+    def of(cls, codes: StateActionIndex) -> Self:
         ranks = state_ranks(codes)
         order = pair_order(codes, ranks)
         labels = codes.state_labels(np.argsort(ranks)), codes.pairs.labels(order)
@@ -173,7 +173,7 @@ class Atlas:
 
     def reader(self) -> Callable[[Batch], Ints]:
         """Finds the model's number of each row's pair, in a later pass."""
-        codes = PairCodes()
+        codes = StateActionIndex()
         if self.states.width:
             codes.states.encode(self.states)
         codes.pairs.encode(self.actions, self.state)

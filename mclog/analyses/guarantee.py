@@ -7,8 +7,8 @@ import numpy as np
 
 from mclog.analyses.scores import Ends
 from mclog.analyses.tally import Sweep
-from mclog.estimators.betting import GRID, histogram, lower_bound
 from mclog.log.codes import Recoding
+from mclog.stats.betting import GRID, histogram, lower_bound
 
 
 class Stakes:

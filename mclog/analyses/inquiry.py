@@ -17,11 +17,11 @@ from mclog.analyses.tally import Collector, Tally
 from mclog.analyses.values import BEHAVIOR
 from mclog.analyses.visits import DISTINCT_SHARE, ENOUGH_ROWS
 from mclog.errors import UsageError
-from mclog.estimators.cells import effective_size
 from mclog.log.layout import Needs
 from mclog.log.log import Log
 from mclog.policies.targets import Target
 from mclog.results.values import Note
+from mclog.stats.moments import effective_size
 from mclog.wording import listed
 
 if TYPE_CHECKING:

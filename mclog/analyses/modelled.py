@@ -14,15 +14,15 @@ from mclog.analyses.tally import Collector, Sweep, Tally
 from mclog.analyses.values import BEHAVIOR
 from mclog.compiled import Floats, Ints
 from mclog.estimators.doubt import Doubt, Sensitivity
-from mclog.estimators.intervals import Interval, student_quantile
-from mclog.estimators.model import Model, Policy, Solved
-from mclog.estimators.reach import Limits
 from mclog.estimators.residuals import SIGNS, Residuals, Terms
 from mclog.log.batch import Batch
 from mclog.log.codes import Recoding
+from mclog.mdp.tabular import Solved, TabularMDP, TabularPolicy
 from mclog.policies.targets import ColumnTarget, Target
 from mclog.results.page import figure, span
 from mclog.results.values import Note
+from mclog.stats.intervals import Interval, student_quantile
+from mclog.stats.return_bounds import ReturnBounds
 from mclog.wording import shown
 
 # Of a Markov statistic. With seven of them, a Markov log fails about once in 2,500.
@@ -71,9 +71,9 @@ class Counted:
     def __init__(self, tally: Tally, targets: Sequence[Target], scores: Scores) -> None:
         self.tally, self.scores, self.atlas = tally, scores, Atlas.of(tally.codes)
         self.policies = [self._policy(*numbered) for numbered in enumerate(targets)]
-        self.model: Model = tally["experience"].model(self.atlas, tally.plan.gamma)
+        self.model: TabularMDP = tally["experience"].model(self.atlas, tally.plan.gamma)
 
-    def _policy(self, number: int, target: Target) -> Policy:
+    def _policy(self, number: int, target: Target) -> TabularPolicy:
         codes, order, state = self.tally.codes, self.atlas.order, self.atlas.state
         chances, varies, kept = (array[order] for array in self.tally["chances"].of(number, codes))
         if varies.any():
@@ -83,7 +83,7 @@ class Counted:
             # Where every action was logged, what a column's probabilities lack of 1 is rounding.
             actions, totals = np.bincount(state)[state], np.bincount(state, chances)[state]
             chances /= np.where((actions == max(actions.max(), 2)) & (totals > 0.995), totals, 1)
-        return Policy(chances, kept)
+        return TabularPolicy(chances, kept)
 
     @cached_property
     def sensitivities(self) -> list[Sensitivity]:
@@ -119,7 +119,7 @@ class Modelled:
         scores = self.counted.scores
         cell, limits = scores.values.overall[BEHAVIOR][0], scores.limits
         if 2.0 ** (1 - limits.episodes) > 1 - scores.level:  # so few episodes bound nothing
-            limits = Limits(-np.inf, np.inf)
+            limits = ReturnBounds(-np.inf, np.inf)
         return [
             Doubt(sensitivity, residuals, (cell["low"], cell["high"]), limits, scores.values.reach.longest)
             for sensitivity, residuals in zip(self.counted.sensitivities, self.errors.residuals, strict=True)

@@ -7,10 +7,10 @@ import numpy as np
 from mclog.analyses.scores import Scores
 from mclog.analyses.values import BEHAVIOR
 from mclog.analyses.visits import Visits
-from mclog.estimators.cells import effective_size, mean_weight
-from mclog.log.codes import PairCodes
+from mclog.log.codes import StateActionIndex
 from mclog.results.page import figure
 from mclog.results.values import Note
+from mclog.stats.moments import effective_size, mean_weight
 from mclog.wording import counted, shown
 
 FEW_EPISODES = 100
@@ -84,7 +84,7 @@ def _open_interval(scores: Scores, target: int, name: str) -> Iterator[Note]:
         )
 
 
-def model_suggestion(codes: PairCodes, scores: Scores, targets: range) -> Iterator[Note]:
+def model_suggestion(codes: StateActionIndex, scores: Scores, targets: range) -> Iterator[Note]:
     """Where weights have spoiled an interval, and states repeat enough to count a model."""
     reach, usual = scores.values.reach, scores.value(BEHAVIOR).width
     repeat = codes.states.count and 0 < REPEATS * codes.pairs.count <= reach.steps
@@ -99,7 +99,7 @@ def model_suggestion(codes: PairCodes, scores: Scores, targets: range) -> Iterat
         )
 
 
-def coverage_notes(visits: Visits, codes: PairCodes, *, held_out: bool) -> Iterator[Note]:
+def coverage_notes(visits: Visits, codes: StateActionIndex, *, held_out: bool) -> Iterator[Note]:
     mass = visits.unlogged_mass(codes)
     if mass is None or not mass.any():
         return

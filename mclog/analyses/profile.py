@@ -6,11 +6,11 @@ import numpy as np
 
 from mclog.analyses.tally import Sweep
 from mclog.compiled import Floats, Ints
-from mclog.estimators.cells import UNWEIGHTED, add_samples, empty_cells, merge_cells
-from mclog.estimators.histogram import Histogram, on_one_scale
 from mclog.log.batch import Batch
 from mclog.log.codes import Recoding
 from mclog.log.layout import ROW
+from mclog.stats.histogram import Histogram, on_one_scale
+from mclog.stats.moments import UNWEIGHTED, add_samples, empty_cells, merge_cells
 
 HEAVIEST = 10
 # A log is cut into stretches by row number, so many to each doubling.

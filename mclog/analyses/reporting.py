@@ -10,14 +10,12 @@ import polars as pl
 from mclog import __version__
 from mclog.analyses.checking import check_collectors, check_needs, checking, findings
 from mclog.analyses.comparison import comparison
-from mclog.analyses.draws import SAMPLED_ROWS, Draws
 from mclog.analyses.estimation import Wishes, estimation
 from mclog.analyses.evaluation import Scored, Settings
 from mclog.analyses.profile import Profile
 from mclog.analyses.tables import nullable, without_intervals
 from mclog.analyses.tally import Tally
-from mclog.estimators.cells import Cells, merge_cells, ordinary, weighted
-from mclog.estimators.intervals import value_interval
+from mclog.diagnostics.draws import SAMPLED_ROWS, Draws
 from mclog.log.log import Log
 from mclog.policies.choice import Choice
 from mclog.results.check import Check
@@ -25,6 +23,8 @@ from mclog.results.comparison import Comparison
 from mclog.results.estimate import Estimate
 from mclog.results.report import Provenance, Report
 from mclog.results.values import Note, TargetValue, Value
+from mclog.stats.intervals import value_interval
+from mclog.stats.moments import WeightedMoments, merge_cells, ordinary, weighted
 
 T = TypeVar("T", bound=TargetValue)
 
@@ -106,7 +106,7 @@ def _without_winner(compared: Comparison) -> Comparison:
     return replace(compared, targets=targets, winner=None, notes=_still(compared.notes))
 
 
-def _cumulative(stretches: Cells) -> Cells:
+def _cumulative(stretches: WeightedMoments) -> WeightedMoments:
     totals = stretches[stretches["visits"] > 0]
     for place in range(1, len(totals)):
         merge_cells(totals, np.array([place]), totals[place - 1 : place].copy())

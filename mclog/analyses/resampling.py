@@ -10,8 +10,8 @@ from mclog.analyses.scores import Ends
 from mclog.analyses.tally import Sweep
 from mclog.analyses.values import BEHAVIOR, Returns
 from mclog.compiled import Floats
-from mclog.estimators.bootstrap import percentiles, resampled_mean, resampled_normalised, resamples
 from mclog.log.codes import Recoding
+from mclog.stats.bootstrap import percentiles, resampled_mean, resampled_normalised, resamples
 
 # Groups of independent episodes are independent too, so resampling them keeps memory flat and loses little.
 MOST_GROUPS, FEWEST_GROUPS = 8_192, 32

@@ -6,7 +6,7 @@ import polars as pl
 
 from mclog.analyses.tables import Tables, nullable
 from mclog.compiled import Floats
-from mclog.estimators.intervals import Interval
+from mclog.stats.intervals import Interval
 
 
 class HeadlineTables(Tables):

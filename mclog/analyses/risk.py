@@ -4,10 +4,10 @@ from typing import Self
 
 from mclog.analyses.request import Request
 from mclog.analyses.tally import Sweep
-from mclog.estimators.cells import UNWEIGHTED
-from mclog.estimators.distribution import Distribution, Distributions
 from mclog.log.codes import Recoding
 from mclog.results.values import Risk, finite
+from mclog.stats.distribution import Distribution, Distributions
+from mclog.stats.moments import UNWEIGHTED
 
 
 class ReturnBins:

@@ -10,10 +10,10 @@ import polars as pl
 from mclog.analyses.tables import nullable
 from mclog.analyses.values import BEHAVIOR, Returns, Values
 from mclog.compiled import Floats
-from mclog.estimators.cells import effective_size, mean_weight, ordinary, weighted
-from mclog.estimators.intervals import difference_interval, too_heavy, value_interval
-from mclog.estimators.reach import Limits
 from mclog.results.values import PolicyValue, Risk, TargetValue, Value, finite
+from mclog.stats.intervals import difference_interval, too_heavy, value_interval
+from mclog.stats.moments import effective_size, mean_weight, ordinary, weighted
+from mclog.stats.return_bounds import ReturnBounds
 
 Triple = tuple[Floats, Floats, Floats]
 # An open end is infinite, and an unknown one is NaN.
@@ -34,7 +34,7 @@ class Scores:
     """By weighted importance sampling, with the default interval."""
 
     values: Values
-    limits: Limits
+    limits: ReturnBounds
     level: float
     estimator: str = "weighted"
     risks: Mapping[int, Risk] = field(default_factory=dict)

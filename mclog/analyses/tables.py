@@ -5,12 +5,12 @@ import polars as pl
 
 from mclog.analyses.visits import VisitCells, Visits
 from mclog.compiled import Floats, Ints
-from mclog.estimators.cells import effective_size, mean_return, ordinary, weighted
-from mclog.estimators.greedy import greedy_pairs
-from mclog.estimators.intervals import value_interval
-from mclog.estimators.reach import Limits
-from mclog.log.codes import Codes, PairCodes
+from mclog.log.codes import Codes, StateActionIndex
 from mclog.log.workers import Threads
+from mclog.mdp.greedy import greedy_pairs
+from mclog.stats.intervals import value_interval
+from mclog.stats.moments import effective_size, mean_return, ordinary, weighted
+from mclog.stats.return_bounds import ReturnBounds
 
 # The formulas make dozens of temporary arrays: these many cells keep them in the cache.
 _BLOCK = 32_768
@@ -25,7 +25,9 @@ def without_intervals(table: pl.DataFrame) -> pl.DataFrame:
     return table.with_columns(ci_low=pl.lit(None, pl.Float64), ci_high=pl.lit(None, pl.Float64))
 
 
-def _columns(table: VisitCells, count: int, off_policy: bool, limits: Limits, level: float) -> pl.DataFrame:
+def _columns(
+    table: VisitCells, count: int, off_policy: bool, limits: ReturnBounds, level: float
+) -> pl.DataFrame:
     def block_at(start: int) -> pl.DataFrame:
         rows = slice(start, min(start + _BLOCK, count))
         cells, units = table.cells[rows], None if table.units is None else table.units[rows]
@@ -54,7 +56,7 @@ def ranks(labels: pl.DataFrame) -> Ints:
 class Tables:
     """`state_rows` and `pair_rows` hold the numbers in the order of the codes. Only the output is sorted."""
 
-    def __init__(self, visits: Visits, codes: PairCodes, limits: Limits, level: float) -> None:
+    def __init__(self, visits: Visits, codes: StateActionIndex, limits: ReturnBounds, level: float) -> None:
         self.codes, spec = codes, visits.spec
         self.state_rows = _columns(visits.states, codes.state_count, spec.off_policy, limits, level)
         self.state_ranks = state_ranks(codes)
@@ -91,11 +93,11 @@ class Tables:
         return pl.DataFrame([*self.codes.pair_labels(self.pair_order), *self.pair_rows[self.pair_order]])
 
 
-def state_ranks(codes: PairCodes) -> Ints:
+def state_ranks(codes: StateActionIndex) -> Ints:
     return ranks(codes.state_labels()) if codes.states.count else np.zeros(1, np.int64)
 
 
-def pair_order(codes: PairCodes, state_ranks: Ints) -> Ints:
+def pair_order(codes: StateActionIndex, state_ranks: Ints) -> Ints:
     """The pairs' codes, sorted by state and then by action."""
     actions = Codes()
     action_codes = actions.encode(codes.pairs.held())

@@ -7,10 +7,10 @@ from typing import Any, Protocol, Self
 import numpy as np
 
 from mclog.compiled import Bools, Floats
-from mclog.estimators.sweeps import Scaled, Weighed, discounted_returns, weigh
 from mclog.log.batch import Batch, remembered
-from mclog.log.codes import CodedBatch, PairCodes, Recoding
-from mclog.policies.targets import Chances, Target, ratios
+from mclog.log.codes import CodedBatch, Recoding, StateActionIndex
+from mclog.policies.targets import ActionProbs, Target, ratios
+from mclog.stats.weights import Scaled, Weighed, discounted_returns, weigh
 
 
 class Collector(Protocol):
@@ -35,7 +35,7 @@ class Plan:
 
 class Tally:
     def __init__(self, plan: Plan) -> None:
-        self.plan, self.codes = plan, PairCodes()
+        self.plan, self.codes = plan, StateActionIndex()
         self.collectors: dict[str, Any] = {name: make() for name, make in plan.collectors.items()}
         self.readers = [target.reader() for target in plan.targets]
         self.read_behavior = plan.behavior.reader() if plan.behavior else None
@@ -81,7 +81,7 @@ class Sweep(CodedBatch):
         return self.returns.take(self.batch.firsts)
 
     @remembered
-    def behavior(self) -> Chances:
+    def behavior(self) -> ActionProbs:
         assert self.tally.read_behavior is not None
         return self.tally.read_behavior(self)
 
@@ -107,7 +107,9 @@ class Sweep(CodedBatch):
 class TargetSweep:
     """One target's ratios and weights along a batch."""
 
-    def __init__(self, index: int, chances: Chances, behavior: Chances, batch: Batch, gamma: float) -> None:
+    def __init__(
+        self, index: int, chances: ActionProbs, behavior: ActionProbs, batch: Batch, gamma: float
+    ) -> None:
         self.index, self.chances, self.batch, self.gamma = index, chances, batch, gamma
         self.ratios = ratios(chances, behavior)
 

@@ -7,11 +7,11 @@ import numpy as np
 
 from mclog.analyses.tally import Sweep
 from mclog.compiled import Ints
-from mclog.estimators.cells import UNWEIGHTED, Cells, add_samples, empty_cells, merged
-from mclog.estimators.growth import grown
-from mclog.estimators.reach import Reach
-from mclog.estimators.sweeps import Scaled, scaled, weight_gaps
 from mclog.log.codes import Codes, Recoding
+from mclog.stats.growth import grown
+from mclog.stats.moments import UNWEIGHTED, WeightedMoments, add_samples, empty_cells, merged
+from mclog.stats.return_bounds import RewardExtremes
+from mclog.stats.weights import Scaled, scaled, weight_gaps
 
 # Targets are numbered from 0. This is the logging policy's number.
 BEHAVIOR = -1
@@ -24,9 +24,11 @@ class Returns:
         self.targets = targets
         policies = range(BEHAVIOR, targets)
         pairs = [(a, b) for b, a in combinations(policies, 2) if all_pairs or b == BEHAVIOR]
-        self.cells: dict[int | tuple[int, int], Cells] = {key: empty_cells(1) for key in (*policies, *pairs)}
+        self.cells: dict[int | tuple[int, int], WeightedMoments] = {
+            key: empty_cells(1) for key in (*policies, *pairs)
+        }
 
-    def __getitem__(self, key: int | tuple[int, int]) -> Cells:
+    def __getitem__(self, key: int | tuple[int, int]) -> WeightedMoments:
         return self.cells[key]
 
     def add(self, sweep: Sweep, weights: list[Scaled], groups: Ints | None = None, count: int = 1) -> None:
@@ -47,7 +49,7 @@ class Values:
     """All that values and intervals need: overall, and within each label of the batch column `by`."""
 
     def __init__(self, targets: int, all_pairs: bool = False, by: str | None = None) -> None:
-        self.overall, self.reach = Returns(targets, all_pairs), Reach()
+        self.overall, self.reach = Returns(targets, all_pairs), RewardExtremes()
         self.per_decision = np.zeros(targets)
         self._column, self.by = by, by and by.partition(":")[2]
         self.segments, self.segment_codes = Returns(targets), Codes()

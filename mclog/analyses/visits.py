@@ -7,19 +7,19 @@ import numpy as np
 
 from mclog.analyses.tally import Sweep
 from mclog.compiled import Floats, Ints, kernel
-from mclog.estimators.cells import (
+from mclog.log.codes import Codes, Recoding, StateActionIndex
+from mclog.stats.growth import grown
+from mclog.stats.moments import (
     CACHED_CELLS,
     UNWEIGHTED,
-    Cells,
+    WeightedMoments,
     add_episode_totals,
     add_first_visits,
     add_samples,
     empty_cells,
     merged,
 )
-from mclog.estimators.growth import grown
-from mclog.estimators.sweeps import Scaled
-from mclog.log.codes import Codes, PairCodes, Recoding
+from mclog.stats.weights import Scaled
 
 # Labels hardly repeat when the log has this share of distinct ones, in at least so many rows.
 DISTINCT_SHARE, ENOUGH_ROWS = 0.9, 100
@@ -67,7 +67,7 @@ class VisitCells:
         }
 
 
-def _with_room(cells: Cells, count: int) -> Cells:
+def _with_room(cells: WeightedMoments, count: int) -> WeightedMoments:
     """Room to spare costs no memory until it is written, whereas a copy does."""
     return cells if len(cells) >= count else grown(cells, count if count < CACHED_CELLS else 3 * count)
 
@@ -130,7 +130,7 @@ class Visits:
         else:
             self._learn(recoding.pairs, other.chances[: len(recoding.pairs)])
 
-    def refuse_rare_labels(self, codes: PairCodes, log_rows: int) -> None:
+    def refuse_rare_labels(self, codes: StateActionIndex, log_rows: int) -> None:
         """Raise HardlyRepeats as soon as that is plain, before the tables have taken much memory."""
         if self.spec.insist:
             return
@@ -146,12 +146,12 @@ class Visits:
             return False
         return self.steps >= min(log_rows, 50_000 if _continuous(labels) else 1_000_000)
 
-    def unlogged_mass(self, codes: PairCodes) -> Floats | None:
+    def unlogged_mass(self, codes: StateActionIndex) -> Floats | None:
         """For each state, the target's probability of actions that were never logged there."""
         return None if self.chances is None else unlogged_mass(self.chances, codes)
 
 
-def unlogged_mass(chances: Floats, codes: PairCodes) -> Floats:
+def unlogged_mass(chances: Floats, codes: StateActionIndex) -> Floats:
     """For each state, the probability that the chances of its logged pairs leave over."""
     mass = 1 - np.bincount(codes.state_of_pair, chances[: codes.pairs.count], codes.state_count)
     return np.where(mass > 0.005, mass, 0.0)  # less may be rounding

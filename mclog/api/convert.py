@@ -5,13 +5,13 @@ import shlex
 from collections.abc import Iterator
 from typing import Unpack
 
-from mclog.analyses.conversion import Copy
+from mclog.io.output import StrPath, check_output
+from mclog.log.conversion import Copy
 from mclog.log.intake import Census
 from mclog.log.log import open_log
 from mclog.options import Reading, checked_reading
 from mclog.results.conversion import Conversion
 from mclog.results.values import Note
-from mclog.tables.output import StrPath, check_output
 from mclog.wording import counted, shown
 
 

@@ -7,11 +7,11 @@ from mclog.analyses.estimation import Wishes, estimation
 from mclog.analyses.evaluation import Settings
 from mclog.analyses.request import Request
 from mclog.errors import UsageError
+from mclog.io.output import StrPath, check_output, write_tables
 from mclog.log.log import open_log
 from mclog.options import Reading, check_choice
 from mclog.policies.choice import choose_target
 from mclog.results.estimate import Estimate
-from mclog.tables.output import StrPath, check_output, write_tables
 
 
 def estimate(

@@ -4,16 +4,16 @@ import os
 from typing import Literal, Unpack
 
 from mclog.analyses.evaluation import Settings
+from mclog.control.improvement import Course, improvement
+from mclog.control.methods import METHODS
 from mclog.errors import UsageError
-from mclog.learning.improvement import Course, improvement
-from mclog.learning.methods import METHODS
+from mclog.io.output import StrPath, check_output
 from mclog.log.log import open_log
 from mclog.options import Reading, check_choice, check_number
 from mclog.policies.choice import choose_target
 from mclog.policies.provenance import Split
 from mclog.policies.table import write_policy
 from mclog.results.improvement import Improvement
-from mclog.tables.output import StrPath, check_output
 
 
 def improve(

@@ -8,13 +8,13 @@ from typing import Literal, Unpack
 
 from mclog.analyses.evaluation import Settings
 from mclog.analyses.reporting import reporting
+from mclog.io.files import without_query
+from mclog.io.output import StrPath, check_output, whole_file
 from mclog.log.log import open_log
 from mclog.options import Reading
 from mclog.policies.choice import choose_targets, named_columns
 from mclog.results.page import charts_module
 from mclog.results.report import Report
-from mclog.tables.files import without_query
-from mclog.tables.output import StrPath, check_output, whole_file
 
 # A shell's pattern may stand for thousands of files.
 _MOST_LOGS = 20

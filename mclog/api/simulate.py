@@ -11,6 +11,8 @@ import numpy as np
 import polars as pl
 
 from mclog.errors import MclogError, UsageError
+from mclog.io.output import check_output
+from mclog.io.stream import parquet_stream
 from mclog.policies.table import write_policy
 from mclog.progress import announce
 from mclog.results.simulation import Simulation
@@ -20,8 +22,6 @@ from mclog.simulators.finite import FiniteRun
 from mclog.simulators.gym import GymRun
 from mclog.simulators.problem import Problem
 from mclog.simulators.runs import Run, Tally
-from mclog.tables.output import check_output
-from mclog.tables.stream import parquet_stream
 from mclog.wording import shown
 
 LEARNERS = ("exploring-starts", "epsilon-greedy")

@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 
 from mclog.errors import MclogError, UsageError
+from mclog.io.output import check_output, write_tables
 from mclog.results.solution import Solution
 from mclog.simulators.acting import Policy
 from mclog.simulators.catalogue import Gym, check_options, open_environment, started
@@ -15,7 +16,6 @@ from mclog.simulators.episodes import TIE
 from mclog.simulators.exact import Planner, Values, greedy
 from mclog.simulators.gym import tabulated
 from mclog.simulators.problem import flat
-from mclog.tables.output import check_output, write_tables
 
 
 def solve(

@@ -12,6 +12,7 @@ from mclog.charts.intervals import value_charts
 from mclog.charts.states import state_charts
 from mclog.charts.style import CONFIG, OPENING, Chart, policy_label
 from mclog.errors import MclogError
+from mclog.io.output import StrPath, check_output, whole_file
 from mclog.options import check_choice
 from mclog.results.check import Check
 from mclog.results.comparison import Comparison
@@ -20,7 +21,6 @@ from mclog.results.improvement import Improvement
 from mclog.results.page import Result
 from mclog.results.report import Report
 from mclog.results.solution import Solution
-from mclog.tables.output import StrPath, check_output, whole_file
 
 Charts = dict[str, list[Chart]]
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mclog.compiled import Floats, Ints, kernel, subroutine
-from mclog.estimators.greedy import TIE
+from mclog.mdp.greedy import TIE
 
 
 class Control(NamedTuple):

@@ -9,11 +9,11 @@ from functools import cached_property
 import numpy as np
 
 from mclog.compiled import Floats
-from mclog.estimators.chains import DENSE_STATES
-from mclog.estimators.intervals import UNSEEN_LIMIT, Interval, student_quantile
-from mclog.estimators.model import Solved
-from mclog.estimators.reach import Limits
 from mclog.estimators.residuals import TESTED_VISITS, Residuals, Terms
+from mclog.mdp.chains import DENSE_STATES
+from mclog.mdp.tabular import Solved
+from mclog.stats.intervals import UNSEEN_LIMIT, Interval, student_quantile
+from mclog.stats.return_bounds import ReturnBounds
 
 # Under a time limit a value depends on the step. For the error, so many stages stand for all the steps.
 STAGES = 8
@@ -79,7 +79,7 @@ class Doubt:
         sensitivity: Sensitivity,
         residuals: Residuals,
         observed: tuple[float, float],
-        limits: Limits,
+        limits: ReturnBounds,
         longest: int,
     ) -> None:
         self.sensitivity, self.residuals, self.limits = sensitivity, residuals, limits

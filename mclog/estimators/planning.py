@@ -8,8 +8,8 @@ from scipy import sparse
 
 from mclog.compiled import Bools, Floats
 from mclog.estimators.doubt import Sensitivity
-from mclog.estimators.greedy import TIE, greedy_pairs
-from mclog.estimators.model import Model, Policy, Solved
+from mclog.mdp.greedy import TIE, greedy_pairs
+from mclog.mdp.tabular import Solved, TabularMDP, TabularPolicy
 
 # Stands in for γ = 1, so that policies that never end have a value, and lose a tie to those that do.
 _ALMOST_ONE = 1 - 1e-7
@@ -23,7 +23,7 @@ class Plan(NamedTuple):
     endless: bool  # it gains from a loop whose exits the log has not shown
 
 
-def _iterate(model: Model, baseline: Floats, free: Bools, movable: Floats) -> tuple[Floats, Floats, int]:
+def _iterate(model: TabularMDP, baseline: Floats, free: Bools, movable: Floats) -> tuple[Floats, Floats, int]:
     """Policy iteration, which reaches value iteration's fixed point in few steps however near γ is to 1."""
     pairs, visits = np.arange(len(free)), model.visits.astype(np.int64)
     policy, before = baseline, np.full(model.size, -np.inf)
@@ -39,7 +39,7 @@ def _iterate(model: Model, baseline: Floats, free: Bools, movable: Floats) -> tu
     return policy, q, iteration
 
 
-def best_plan(model: Model, baseline: Floats, free: Bools, episodes: int, longest: int) -> Plan:
+def best_plan(model: TabularMDP, baseline: Floats, free: Bools, episodes: int, longest: int) -> Plan:
     """In each state, the baseline's probability of the `free` pairs all goes to the best of them.
 
     A table cannot watch the clock. Under a time limit it is the better of those for no limit and for a random
@@ -49,12 +49,12 @@ def best_plan(model: Model, baseline: Floats, free: Bools, episodes: int, longes
     movable = np.maximum(1 - model.by_state(baseline * ~free), 0)
     for discount in (gamma, *([gamma * (1 - 1 / model.limit)] if model.limit else [])):
         policy, q, iterations = _iterate(replace(model, gamma=discount, limit=None), baseline, free, movable)
-        solved = Solved(model, Policy(policy, np.zeros(len(policy), bool)))
+        solved = Solved(model, TabularPolicy(policy, np.zeros(len(policy), bool)))
         plans.append(Plan(q, iterations, solved.value, Sensitivity(solved, episodes).endless(longest)))
     return max(plans, key=lambda plan: plan.value)
 
 
-def with_exits(model: Model) -> Model:
+def with_exits(model: TabularMDP) -> TabularMDP:
     """The model as if each pair had been seen once more, and had then ended its episode."""
     moves = sparse.diags_array(model.followed / (model.followed + 1)) @ model.moves
     return replace(model, moves=moves.tocsr(), ends=model.ends + 1, followed=model.followed + 1)

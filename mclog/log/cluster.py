@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 import polars as pl
 
 from mclog.errors import MclogError, UsageError, import_extra
+from mclog.io.parts import FramePart
 from mclog.log.workers import Split
 from mclog.progress import announce
-from mclog.tables.parts import FramePart
 
 T = TypeVar("T")
 R = TypeVar("R")

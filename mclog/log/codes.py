@@ -8,9 +8,9 @@ import polars as pl
 
 from mclog.compiled import Ints
 from mclog.errors import MclogError
-from mclog.estimators.codebook import Codebook
-from mclog.estimators.growth import grown
 from mclog.log.batch import Batch, remembered
+from mclog.stats.codebook import Codebook
+from mclog.stats.growth import grown
 
 MOST_PAIRS = 25_000_000
 
@@ -93,7 +93,7 @@ class Recoding(NamedTuple):
     pairs: Ints
 
 
-class PairCodes:
+class StateActionIndex:
     """Codes for states, and for actions within them. A log with no state column has the one state 0."""
 
     def __init__(self) -> None:
@@ -123,7 +123,7 @@ class PairCodes:
 class CodedBatch:
     """A batch whose states and pairs get their codes when first asked for."""
 
-    def __init__(self, batch: Batch, codes: PairCodes) -> None:
+    def __init__(self, batch: Batch, codes: StateActionIndex) -> None:
         self.batch, self.codes = batch, codes
 
     @remembered

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import polars as pl
 
 from mclog.errors import MclogError
+from mclog.io.dtypes import is_text
+from mclog.io.selection import folded
 from mclog.log.bins import Edges, Request, element, even_edges, is_vector, labels_of, split_name
 from mclog.log.layout import Layout, state_name
 from mclog.log.roles import NAMES, matching
-from mclog.tables.dtypes import is_text
-from mclog.tables.selection import folded
 from mclog.wording import listed
 
 Frames = Iterator[pl.DataFrame]

@@ -9,10 +9,10 @@ import numpy as np
 import polars as pl
 
 from mclog.compiled import Bools, Ints
+from mclog.io.selection import inert
 from mclog.log.bins import Edges, binned
 from mclog.log.roles import FLAGS, NAMES, Roles
 from mclog.options import Reading
-from mclog.tables.selection import inert
 
 # Columns of a batch that no role names. ROW counts rows through all files, from 0.
 ROW, STATE, EXTRA, AGREES, KEPT = "row", "state:", "extra:", "agrees:", "kept:"

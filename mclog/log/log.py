@@ -12,7 +12,8 @@ import polars as pl
 
 from mclog.compiled import expect_rows
 from mclog.errors import MclogError, UsageError
-from mclog.formats.foreign import detect_format, open_foreign, refuse_unreadable
+from mclog.io.foreign import detect_format, open_foreign, refuse_unreadable
+from mclog.io.source import Kind, Source, open_source
 from mclog.log.bins import Edges, requested, split_name
 from mclog.log.codes import with_plain_text
 from mclog.log.cutting import find_edges
@@ -24,7 +25,6 @@ from mclog.log.passes import Pass, Piece, Task, tasks_of
 from mclog.log.roles import FLAGS, Roles, find_roles
 from mclog.log.workers import Threads, Workers
 from mclog.options import Reading, checked_reading
-from mclog.tables.source import Kind, Source, open_source
 
 R = TypeVar("R")
 

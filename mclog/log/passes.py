@@ -10,13 +10,13 @@ import numpy as np
 import polars as pl
 
 from mclog.compiled import Ints
+from mclog.io.source import Part
 from mclog.log.intake import Intake, S
 from mclog.log.layout import Layout
 from mclog.log.ordering import dealt, joined, sorted_slices
 from mclog.log.stitching import FEWEST_ROWS, detached, small_last, whole_runs
 from mclog.log.workers import Workers, stop_if_cancelled
 from mclog.progress import announce
-from mclog.tables.source import Part
 
 # Tasks depend on the log alone, not on the number of cores, so that every machine adds in the same order.
 TASK_ROWS = (500_000, 4_000_000)

@@ -4,9 +4,9 @@ import numpy as np
 import polars as pl
 
 from mclog.compiled import Bools, Floats, Ints
+from mclog.io.dtypes import is_text
 from mclog.log.batch import Batch
 from mclog.log.faults import Fault, absent, missing_value
-from mclog.tables.dtypes import is_text
 
 
 def _has_gaps(column: pl.Series) -> bool:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from mclog.errors import MclogError, UsageError
+from mclog.io.selection import folded
 from mclog.options import Reading
-from mclog.tables.selection import folded
 from mclog.wording import listed
 
 # The first name of each role is its default, which wins over the others.

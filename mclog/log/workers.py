@@ -10,9 +10,9 @@ from typing import Any, Protocol, TypeVar
 
 import polars as pl
 
+from mclog.io.spill import Spill
 from mclog.pool import Pool, awaited
 from mclog.progress import announce
-from mclog.tables.spill import Spill
 
 T = TypeVar("T")
 R = TypeVar("R")

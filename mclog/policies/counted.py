@@ -6,11 +6,11 @@ import numpy as np
 import polars as pl
 
 from mclog.compiled import Ints
-from mclog.estimators.growth import grown
 from mclog.log.batch import Batch
-from mclog.log.codes import CodedBatch, Codes, PairCodes, Recoding
+from mclog.log.codes import CodedBatch, Codes, Recoding, StateActionIndex
 from mclog.log.log import View
 from mclog.policies.table import PolicyTable
+from mclog.stats.growth import grown
 
 
 class PairCounts:
@@ -28,7 +28,7 @@ class PairCounts:
         self.counts = grown(self.counts, int(recoding.pairs.max(initial=-1)) + 1)
         self.counts[recoding.pairs] += other.counts[: len(recoding.pairs)]
 
-    def frequencies(self, codes: PairCodes) -> pl.DataFrame:
+    def frequencies(self, codes: StateActionIndex) -> pl.DataFrame:
         """The state's columns, `action` and `prob`, in the order of the pairs' codes."""
         counts, states = self.counts[: codes.pairs.count], codes.state_of_pair
         return codes.pair_labels().with_columns(prob=counts / np.bincount(states, counts)[states])
@@ -36,7 +36,7 @@ class PairCounts:
 
 class _Counter:
     def __init__(self) -> None:
-        self.codes, self.counts = PairCodes(), PairCounts()
+        self.codes, self.counts = StateActionIndex(), PairCounts()
 
     def add(self, batch: Batch) -> None:
         self.counts.add(CodedBatch(batch, self.codes))

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import polars as pl
 
 from mclog.errors import MclogError
+from mclog.io.selection import folded
+from mclog.io.spelling import as_flags
 from mclog.log.layout import state_name
 from mclog.policies.matching import fields
 from mclog.policies.probabilities import as_probabilities
-from mclog.tables.selection import folded
-from mclog.tables.spelling import as_flags
 from mclog.wording import listed, shown
 
 RECORDED = ("learned_from", "bins")

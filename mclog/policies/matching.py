@@ -7,9 +7,9 @@ from typing import Any
 
 import polars as pl
 
-from mclog.tables.dtypes import field_types, inner_type
-from mclog.tables.spelling import NOWHERE, as_numbers
-from mclog.tables.times import read_times, time_spelling
+from mclog.io.dtypes import field_types, inner_type
+from mclog.io.spelling import NOWHERE, as_numbers
+from mclog.io.times import read_times, time_spelling
 
 _NUMBER = r"^[+\-−]?((0|[1-9]\d*)([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?$"
 _GROUPED = r"^[+\-−]?[1-9]\d{0,2}([\s'’.,]\d{3})+$"

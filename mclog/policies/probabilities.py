@@ -3,7 +3,7 @@
 import polars as pl
 
 from mclog.errors import MclogError
-from mclog.tables.spelling import as_numbers
+from mclog.io.spelling import as_numbers
 from mclog.wording import shown
 
 # Half-precision softmax outputs miss 1 by the least; past the most, a row is likelier lost than rounded.

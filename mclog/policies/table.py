@@ -12,13 +12,13 @@ import polars as pl
 from numpy.typing import NDArray
 
 from mclog.errors import MclogError
+from mclog.io.dtypes import is_text, plain
+from mclog.io.output import write_tables
+from mclog.io.selection import folded
+from mclog.io.source import open_source
 from mclog.policies.layout import RECORDED, Entries, bare_actions, entries
 from mclog.policies.matching import as_text, in_type, typed_out
 from mclog.policies.probabilities import rounding_slack
-from mclog.tables.dtypes import is_text, plain
-from mclog.tables.output import write_tables
-from mclog.tables.selection import folded
-from mclog.tables.source import open_source
 from mclog.wording import counted, listed, shown
 
 _OWN_COLUMNS = ("action", "prob", "keep_behavior")

@@ -10,16 +10,16 @@ import polars as pl
 
 from mclog.compiled import Bools, Floats
 from mclog.errors import MclogError
-from mclog.estimators.growth import grown
-from mclog.estimators.sweeps import Scaled, from_logarithms, scaled
 from mclog.log.batch import Batch
 from mclog.log.codes import CodedBatch, with_plain_text
 from mclog.policies.matching import in_type
 from mclog.policies.table import PolicyTable
+from mclog.stats.growth import grown
+from mclog.stats.weights import Scaled, from_logarithms, scaled
 from mclog.wording import listed, shown
 
 
-class Chances(NamedTuple):
+class ActionProbs(NamedTuple):
     """A policy's probability of each row's action. Where `keep` holds, it acts as the logging policy did."""
 
     values: Floats
@@ -34,7 +34,7 @@ class Chances(NamedTuple):
         return np.exp(self.values) if self.logarithm else self.values
 
 
-def ratios(target: Chances, behavior: Chances) -> Scaled:
+def ratios(target: ActionProbs, behavior: ActionProbs) -> Scaled:
     """π(Aₜ|Sₜ) / b(Aₜ|Sₜ)."""
     if target.logarithm or behavior.logarithm or behavior.values.min() < 1e-200:
         ratio = from_logarithms(target.logarithms() - behavior.logarithms())
@@ -47,7 +47,7 @@ def ratios(target: Chances, behavior: Chances) -> Scaled:
 
 
 # A reader serves the batches of one summary, in one thread, so it may remember that summary's codes.
-Reader = Callable[[CodedBatch], Chances]
+Reader = Callable[[CodedBatch], ActionProbs]
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class ColumnTarget:
     logarithm: bool
 
     def reader(self) -> Reader:
-        return lambda coded: Chances(coded.batch.numbers(self.column), self.logarithm)
+        return lambda coded: ActionProbs(coded.batch.numbers(self.column), self.logarithm)
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class TableTarget:
     def reader(self) -> Reader:
         probabilities, keep, known = np.empty(0), np.empty(0, bool), 0
 
-        def read(coded: CodedBatch) -> Chances:
+        def read(coded: CodedBatch) -> ActionProbs:
             nonlocal probabilities, keep, known
             pairs, count = coded.pairs, coded.codes.pairs.count
             if known < count:
@@ -78,7 +78,7 @@ class TableTarget:
                 probabilities, keep = grown(probabilities, count), grown(keep, count)
                 probabilities[known:count], keep[known:count] = np.nan_to_num(found), kept | np.isnan(found)
                 known = count
-            return Chances(probabilities.take(pairs), keep=keep.take(pairs) if keep.any() else None)
+            return ActionProbs(probabilities.take(pairs), keep=keep.take(pairs) if keep.any() else None)
 
         return read
 
@@ -89,7 +89,7 @@ class UniformTarget:
     actions: pl.Series
 
     def reader(self) -> Reader:
-        return lambda coded: Chances(np.full(coded.batch.steps, 1 / len(self.actions)))
+        return lambda coded: ActionProbs(np.full(coded.batch.steps, 1 / len(self.actions)))
 
 
 # A user's model need not be safe to call from two threads.
@@ -104,7 +104,7 @@ class FunctionTarget:
     function: Callable[[pl.DataFrame], Any]
 
     def reader(self) -> Reader:
-        return lambda coded: Chances(self._of_logged(coded.batch))
+        return lambda coded: ActionProbs(self._of_logged(coded.batch))
 
     def _of_logged(self, batch: Batch) -> Floats:
         logged = with_plain_text(batch.frame.select("action"))["action"]

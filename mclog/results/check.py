@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from mclog.estimators.histogram import Bins
 from mclog.results.estimate import roles_line
 from mclog.results.page import Block, Grid, Result, figure
 from mclog.results.plain import NOT_IN_JSON
 from mclog.results.values import Note
+from mclog.stats.histogram import Bins
 from mclog.wording import counted, listed, shown
 
 ROWS_SHOWN = 5

@@ -12,11 +12,11 @@ import polars as pl
 
 from mclog.compiled import Bools, Floats
 from mclog.errors import MclogError
+from mclog.io.selection import folded
 from mclog.log.bins import binned, element, is_vector, recorded_edges, split_name
 from mclog.log.layout import RESERVED, state_name
 from mclog.policies.table import PolicyFile, PolicyTable, load_policy
 from mclog.simulators.problem import Choices, flat, spelled
-from mclog.tables.selection import folded
 from mclog.wording import listed
 
 

@@ -7,9 +7,9 @@ import polars as pl
 
 from mclog.compiled import Bools, Floats, Ints
 from mclog.errors import MclogError
+from mclog.io.source import Kind, open_source
 from mclog.policies.matching import in_type
 from mclog.simulators.problem import Choices, Problem, owners
-from mclog.tables.source import Kind, open_source
 from mclog.wording import counted, listed, shown
 
 KINDS: dict[str, Kind] = {

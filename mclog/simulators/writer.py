@@ -9,12 +9,12 @@ from typing import Any, Self
 import polars as pl
 
 from mclog.errors import MclogError, UsageError
+from mclog.io.output import check_output
+from mclog.io.parts import Part
+from mclog.io.spill import Spill
+from mclog.io.stream import parquet_stream
 from mclog.pool import Pool
 from mclog.simulators.cells import Kind, cell, column, dtype_of, kind_of, size_of, wider
-from mclog.tables.output import check_output
-from mclog.tables.parts import Part
-from mclog.tables.spill import Spill
-from mclog.tables.stream import parquet_stream
 from mclog.wording import shown
 
 # How many values wait as Python objects, and how many bytes of rows wait in memory before they go to disk.

@@ -10,7 +10,7 @@ from pytest import approx
 from scipy.stats import binom
 
 import mclog
-from mclog.estimators.betting import histogram, lower_bound
+from mclog.stats.betting import histogram, lower_bound
 
 
 def targets(problem, episodes, runs, **options):

@@ -55,7 +55,7 @@ def test_the_value_and_tables_are_those_of_the_counts(gamma, limit):
 def test_sparse_solves_agree_with_dense_ones(monkeypatch, limit):
     log = played(300, limit)
     dense = mclog.estimate(log, estimator="model").target
-    monkeypatch.setattr("mclog.estimators.chains.DENSE_STATES", 0)
+    monkeypatch.setattr("mclog.mdp.chains.DENSE_STATES", 0)
     found = mclog.estimate(log, estimator="model").target
     assert (found.value, found.ci_low, found.ci_high) == approx((dense.value, dense.ci_low, dense.ci_high))
 

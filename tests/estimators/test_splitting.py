@@ -10,7 +10,7 @@ from polars.testing import assert_frame_equal
 from pytest import approx
 
 import mclog
-from mclog.estimators.transitions import Transitions
+from mclog.mdp.transitions import Transitions
 
 TABLE = accuracy.random_table(0.25, 0, states=6, actions=2)
 
@@ -59,8 +59,8 @@ def test_plans(method, request):
 @pytest.mark.parametrize("most_cells", [0, 40, 1 << 23], ids=["sparse", "outgrows its table", "table"])
 @pytest.mark.parametrize("waiting", [10, 1_000_000])
 def test_merged_transitions_are_a_plain_count(monkeypatch, most_cells, waiting):
-    monkeypatch.setattr("mclog.estimators.transitions.MOST_CELLS", most_cells)
-    monkeypatch.setattr("mclog.estimators.transitions.FEWEST_WAITING", waiting)
+    monkeypatch.setattr("mclog.mdp.transitions.MOST_CELLS", most_cells)
+    monkeypatch.setattr("mclog.mdp.transitions.FEWEST_WAITING", waiting)
     rng, whole, expected = np.random.default_rng(0), Transitions(), Counter()
     for size in (1, 2, 4, 3, 9):
         part, group, shape = Transitions(), Transitions(), (2 * size, size)

@@ -12,7 +12,7 @@ from log.forms import FORMS, LAST, LOG, POLICY, WORKED, assert_right, episode, s
 import mclog
 from mclog import MclogError
 from mclog.cli.main import main
-from mclog.tables.output import write_tables
+from mclog.io.output import write_tables
 
 TRIALS = int(os.environ.get("MCLOG_DAMAGE_TRIALS", 40))
 

@@ -22,8 +22,8 @@ from log.forms import (
 
 import mclog
 from mclog import MclogError, UsageError
-from mclog.tables import lines
-from mclog.tables.output import write_tables
+from mclog.io import lines
+from mclog.io.output import write_tables
 
 
 @pytest.mark.parametrize("form", FORMS)

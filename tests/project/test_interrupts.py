@@ -10,7 +10,7 @@ import polars as pl
 import pytest
 import textbook
 
-from mclog.tables.spill import Spill
+from mclog.io.spill import Spill
 
 # Sends SIGTERM as soon as any thread calls one of the Python functions that numba calls from C.
 AMBUSH = """if True:

@@ -11,13 +11,13 @@ ROOT = Path(mclog.__file__).parent
 LAYERS = [
     ["errors", "wording", "progress", "pool", "jit"],
     ["compiled", "options"],
-    ["estimators", "tables"],
-    ["formats"],
-    ["log"],
+    ["stats", "io"],
+    ["mdp", "log"],
     ["policies"],
     ["results"],
-    ["simulators", "analyses"],
-    ["learning", "charts"],
+    ["diagnostics", "simulators"],
+    ["estimators"],
+    ["control", "charts"],
     ["api"],
     ["cli"],
     ["__main__"],
@@ -59,11 +59,11 @@ def test_imports_make_no_cycle():
     assert set(TopologicalSorter(graph).static_order()) == set(TREES)
 
 
-def test_estimators_see_only_arrays():
+def test_statistics_see_only_arrays():
     libraries = {
         name.split(".")[0]
         for module, tree in TREES.items()
-        if folder(module) == "estimators"
+        if folder(module) in ("stats", "mdp")
         for name in imported(ast.walk(tree))
     }
     assert not libraries & {"polars", "pyarrow", "click", "rich", "os", "pathlib"}

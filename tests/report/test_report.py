@@ -8,8 +8,8 @@ from xml.etree import ElementTree
 import numpy as np
 import polars as pl
 import pytest
-from check import logs
 from click.testing import CliRunner
+from diagnostics import logs
 
 import mclog
 from mclog.charts.plotting import charts_of

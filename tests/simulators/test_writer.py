@@ -8,8 +8,8 @@ import polars as pl
 import pytest
 
 import mclog
+from mclog.io.stream import parquet_stream
 from mclog.simulators import writer
-from mclog.tables.stream import parquet_stream
 
 
 @pytest.fixture(params=["in memory", "set aside"])

@@ -1,0 +1,1 @@
+"""Reading and writing tables: files, frames, and the logs of other tools."""

@@ -1,0 +1,126 @@
+"""Frames put aside for later: in memory while they are few, then on disk."""
+
+import io
+import tempfile
+import threading
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Self
+
+import polars as pl
+
+from mclog.errors import MclogError
+from mclog.io.parts import FramePart, Kind, Part, Piece, Table, regrouped
+
+# The first finalizer fixes when all run at exit. Made now, it keeps temporary folders until the program's own
+# `atexit` handlers, which may close a log, are done.
+weakref.finalize(tempfile, lambda: None)
+
+
+class Spill:
+    """Holds frames in memory up to `budget` bytes, and the rest in a temporary folder until it is closed."""
+
+    def __init__(
+        self, budget: int = 200_000_000, compression: Literal["lz4", "uncompressed"] = "lz4"
+    ) -> None:
+        self._room, self._compression = budget, compression
+        self._lock = threading.Lock()
+        self._folder: tempfile.TemporaryDirectory[str] | None = None
+        self._closed = False
+
+    def put(self, frame: pl.DataFrame) -> Part:
+        """Keep a frame. Any thread may call this."""
+        # polars leaves the 16 bytes that point to each text out of its estimate.
+        size = int(frame.estimated_size()) + 16 * frame.height * frame.dtypes.count(pl.String())
+        with self._lock:
+            if size <= self._room:
+                self._room -= size
+                return FramePart(frame)
+        packed = io.BytesIO()
+        # Parquet packs text several times quicker and smaller, but Arrow keeps every type as it is.
+        if is_parquet := set(frame.dtypes) == {pl.String()}:
+            numbered = pl.DataFrame({str(place): column for place, column in enumerate(frame)})
+            numbered.write_parquet(packed, compression=self._compression, statistics=False)
+        else:
+            frame.rechunk().write_ipc_stream(packed, compression=self._compression)
+        with _temporary_space(), self._lock:
+            if self._closed:  # a task may outlive Ctrl-C, and nobody would remove its folder
+                raise ValueError("the spill is closed")
+            self._folder = self._folder or tempfile.TemporaryDirectory(
+                prefix="mclog-", ignore_cleanup_errors=True
+            )
+            with (path := Path(self._folder.name, "frames")).open("ab") as file:
+                start, size = file.tell(), file.write(packed.getbuffer())
+        return _SpilledPart(path, start, size, frame.height, frame.columns, is_parquet)
+
+    def stage(self, frames: Iterable[pl.DataFrame], untyped: bool = False) -> list[Piece]:
+        """Keep all of a stream of frames. With `untyped`, their text is marked as still to be typed."""
+        pieces = []
+        for frame in regrouped(frames):
+            text = frozenset(name for name, dtype in frame.schema.items() if untyped and dtype == pl.String)
+            pieces.append(Piece(self.put(frame), frame.schema, text))
+        return pieces
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            if self._folder is not None:
+                self._folder.cleanup()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class Staged:
+    """A table that is slow to decode. What it has once given from the spill, it gives again from there."""
+
+    def __init__(self, table: Table) -> None:
+        self.name, self.columns, self._table = table.name, table.columns, table
+        self._given: list[tuple[Mapping[str, Kind], list[Piece]]] = []
+
+    def pieces(self, kinds: Mapping[str, Kind]) -> list[Piece]:
+        for earlier, pieces in self._given:
+            if kinds.items() <= earlier.items():
+                return pieces
+        self._given.append((kinds, pieces := self._table.pieces(kinds)))
+        return pieces
+
+
+@dataclass(frozen=True)
+class _SpilledPart:
+    path: Path
+    start: int
+    size: int
+    rows: int
+    columns: list[str]
+    is_parquet: bool
+
+    def frames(self, columns: Sequence[str] | None = None) -> Iterator[pl.DataFrame]:
+        with _temporary_space(), self.path.open("rb") as file:
+            file.seek(self.start)
+            packed = file.read(self.size)
+        places = sorted(map(self.columns.index, columns or self.columns))
+        frame = (pl.read_parquet if self.is_parquet else pl.read_ipc_stream)(packed, columns=places)
+        frame.columns = [self.columns[place] for place in places]
+        yield from FramePart(frame).frames(columns)
+
+    def __reduce__(self) -> tuple[type[FramePart], tuple[pl.DataFrame]]:
+        # Another machine cannot see this one's temporary folder.
+        return FramePart, (next(self.frames()),)
+
+
+@contextmanager
+def _temporary_space() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise MclogError(
+            f"cannot keep temporary files in {tempfile.gettempdir()} ({error}). "
+            "Free some space there, or set TMPDIR to a folder with more."
+        ) from error

@@ -1,0 +1,92 @@
+"""Excel workbooks, for policies and small logs. The one sheet that holds a table is read whole."""
+
+import io
+import re
+import zipfile
+from collections.abc import Mapping
+
+import polars as pl
+
+from mclog.errors import MclogError, import_extra
+from mclog.io.files import File
+from mclog.io.header import HEAD_ROWS, column_names, header_row
+from mclog.io.parts import PART_ROWS, FramePart, Kind, Piece, decoding
+from mclog.wording import listed
+
+MAX_UNZIPPED_BYTES = 200_000_000
+MAX_CELLS = 10_000_000
+
+
+class WorkbookTable:
+    def __init__(self, file: File) -> None:
+        self.name = file.name
+        fastexcel = import_extra("fastexcel", "excel")
+        with decoding(self.name, "an Excel workbook"):
+            with file.open() as handle:
+                self._limit(file.size, MAX_UNZIPPED_BYTES, "bytes")
+                content = handle.read()
+            self._check_size(content)
+            book = fastexcel.read_excel(content)
+            sheets = {}
+            for name in book.sheet_names:
+                text = book.load_sheet(name, header_row=None, dtypes="string")
+                if text.visible == "visible" and text.height and text.width:
+                    numbers = book.load_sheet(name, header_row=None, dtypes="float")
+                    sheets[name] = _table(pl.DataFrame(text), pl.DataFrame(numbers))
+        # Notes beside the data are one column wide, or have nothing below their first row.
+        tables = {
+            name: (names, rows) for name, (names, rows) in sheets.items() if len(names) > 1 and len(rows)
+        }
+        if len(tables) > 1:
+            raise MclogError(
+                f"{self.name} has tables on several sheets ({listed(tables)}). "
+                "Hide the others, or save the one to read as a file of its own."
+            )
+        self.columns, self._rows = next(iter((tables or sheets).values()), ([], pl.DataFrame()))
+
+    def pieces(self, kinds: Mapping[str, Kind]) -> list[Piece]:
+        frame = pl.DataFrame({name: self._rows.to_series(self.columns.index(name)) for name in kinds})
+        return [
+            Piece(FramePart(rows), frame.schema, frozenset(kinds)) for rows in frame.iter_slices(PART_ROWS)
+        ]
+
+    def _check_size(self, content: bytes) -> None:
+        """The reader allocates the whole rectangle around a sheet's cells, however few they are."""
+        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+            self._limit(sum(entry.file_size for entry in archive.infolist()), MAX_UNZIPPED_BYTES, "bytes")
+            cells = 0
+            for entry in archive.infolist():
+                # Reading every entry also checks it against its checksum.
+                xml = archive.read(entry)
+                rows = columns = 0
+                for cell in re.finditer(rb'<(?:\w+:)?c\s[^<>]*?\br=["\']([A-Z]+)(\d+)[^<>]*+(?<!/)>', xml):
+                    column = sum((letter - 64) * 26**n for n, letter in enumerate(cell[1][::-1][:8]))
+                    rows, columns = max(rows, int(cell[2])), max(columns, column)
+                cells += rows * columns
+            self._limit(cells, MAX_CELLS, "cells (counting the empty ones before the last)")
+
+    def _limit(self, size: int, most: int, unit: str) -> None:
+        if size > most:
+            raise MclogError(
+                f"{self.name} holds {size:,} {unit}, and the limit for a workbook is {most:,}. "
+                "Save it as CSV or Parquet."
+            )
+
+
+def _table(text: pl.DataFrame, numbers: pl.DataFrame) -> tuple[list[str], pl.DataFrame]:
+    """The names and the rows of a sheet."""
+    cells = pl.DataFrame([_exact(*pair) for pair in zip(text, numbers, strict=True)])
+    cells = cells.filter(pl.any_horizontal(pl.all() != ""))
+    head = [[cell or "" for cell in row] for row in cells.head(HEAD_ROWS).rows()]
+    at = header_row(head)
+    if at is None:
+        return [], pl.DataFrame()
+    names = column_names(head[at])
+    return list(names.values()), cells[at + 1 :, list(names)]
+
+
+def _exact(text: pl.Series, numbers: pl.Series) -> pl.Series:
+    """fastexcel spells a number with only nine decimals, and a time of day with a date."""
+    rounded = (text.cast(pl.Float64, strict=False) != numbers).fill_null(False)
+    text = numbers.cast(pl.String).zip_with(rounded, text).alias(text.name)
+    return text.str.strip_chars().str.strip_prefix("1899-12-31 ")

@@ -1,0 +1,127 @@
+"""The model counted from a log, and a policy's values in it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from mclog.compiled import Bools, Floats, Ints
+from mclog.mdp.chains import Chain, leading_to
+from mclog.stats.steps import stage_of
+
+# A probability this small is rounding.
+NEGLIGIBLE = 1e-6
+
+
+@dataclass(frozen=True)
+class TabularMDP:
+    """Arrays run over pairs, but for `start`. The last state has no pairs, and stands for the unknown.
+
+    A step at the time limit shows a reward but no successor. A pair seen only there leads to the unknown.
+    """
+
+    state: Ints
+    visits: Floats
+    followed: Floats  # visits whose sequel is known: a state, or the end
+    ends: Floats
+    reward: Floats
+    moves: sparse.csr_array  # the probability of each next state
+    start: Floats
+    gamma: float
+    limit: int | None
+
+    @property
+    def size(self) -> int:
+        return len(self.start)
+
+    def by_state(self, terms: Floats) -> Floats:
+        return np.bincount(self.state, terms, self.size).astype(float, copy=False)
+
+    @cached_property
+    def frequencies(self) -> Floats:
+        """The logging policy, as counted."""
+        return self.visits / np.maximum(self.by_state(self.visits), 1)[self.state]
+
+    def acting(self, policy: Floats) -> sparse.csr_array:
+        """Takes the policy's mean, in each state, of anything that runs over pairs."""
+        taken = np.flatnonzero(policy > 0).astype(self.moves.indices.dtype)
+        rows = self.state[taken].astype(taken.dtype)
+        return sparse.csr_array((policy[taken], (rows, taken)), (self.size, len(policy)))
+
+    def chain(self, policy: Floats) -> Chain:
+        return Chain(self.acting(policy) @ self.moves, self.gamma, self.limit)
+
+    def backup(self, later: Floats) -> Floats:
+        """q(s, a) = r(s, a) + γ Σ p(s′|s, a) v(s′)."""
+        return self.reward + self.gamma * (self.moves @ later)
+
+    def trapped(self, policy: Floats) -> Bools:
+        """States from which the policy never ends an episode, where only an end would give it a value."""
+        if self.gamma < 1 or self.limit is not None:
+            return np.zeros(self.size, bool)
+        exits = (self.by_state(policy * self.ends) > 0) | (self.by_state(policy) == 0)
+        return ~exits if exits.all() else ~leading_to(self.acting(policy) @ self.moves, exits)
+
+
+class TabularPolicy(NamedTuple):
+    """π(a|s) of each pair, and whether the logging policy acts there instead."""
+
+    values: Floats
+    kept: Bools
+
+
+class Solved:
+    """A policy in a model.
+
+    `known` is π on the pairs that the model has, and `unknown` is the rest of each state's probability: that
+    of actions never logged there, or all of it in a loop with no exit. For the value, `filled` spreads that
+    over the policy's other actions, or failing those, over the logging policy's.
+    """
+
+    def __init__(self, model: TabularMDP, policy: TabularPolicy) -> None:
+        self.model, self.kept = model, policy.kept
+        known = np.where(policy.kept, model.frequencies, policy.values * (model.visits > 0))
+        total = model.by_state(known)
+        filled = np.divide(
+            known, total[model.state], out=model.frequencies.copy(), where=total[model.state] > 0
+        )
+        self.given = np.where((total > 1 - NEGLIGIBLE)[model.state], filled, known)
+        self.trapped = model.trapped(filled)
+        self.known = np.where(self.trapped[model.state], 0.0, self.given)
+        self.unknown = np.where(self.trapped, 1.0, np.where(total > 1 - NEGLIGIBLE, 0.0, 1 - total))
+        # Every logged episode ended, so the logged frequencies lead out of any loop.
+        self.filled = np.where(self.trapped[model.state], model.frequencies, filled)
+        self.chain, self.reward = model.chain(self.filled), model.by_state(self.filled * model.reward)
+
+    @cached_property
+    def tables(self) -> tuple[Floats, Floats]:
+        """v and q, with all of a time limit ahead."""
+        v, later = self.chain.values(self.reward)
+        return v, self.model.backup(later)
+
+    @property
+    def value(self) -> float:
+        return float(self.model.start @ self.tables[0])
+
+    @property
+    def baseless(self) -> bool:
+        """Whether the log lacks every action that the policy could start with."""
+        return not self.model.start @ self.model.by_state(self.given)
+
+    def controls(self, stages: int) -> tuple[Floats, Floats]:
+        """q and v for doubly robust, a row a stage. v is exactly π's mean of q, whatever the model lacks."""
+        model, steps = self.model, np.arange(self.model.limit or 1)
+        stage = stage_of(steps, model.limit, stages)
+        middles = np.bincount(stage, steps) // np.bincount(stage)
+        qs, vs = [], []
+        for later in self.chain.values(self.reward, [int(step) + 1 for step in middles]):
+            q = model.backup(later)
+            v = model.by_state(self.filled * q)
+            v[model.by_state(model.visits) == 0] = np.average(q, weights=model.visits)
+            # Where the logging policy is kept, its probabilities of the other actions are not known.
+            q = np.where((model.visits == 0) | self.kept, v[model.state], q)
+            qs.append(q)
+            vs.append(v + model.by_state(self.given * (q - v[model.state])))
+        return np.array(qs), np.array(vs)

@@ -1,0 +1,42 @@
+"""Labels that a reader cannot tell apart are one label, in logs and policies alike."""
+
+import polars as pl
+
+from mclog.io.dtypes import is_text
+
+_IRREGULAR = r"[^ -~]|  |^ | $"
+# Zero-width spaces, soft hyphens and marks of writing direction. Joiners shape emoji and some scripts, so
+# they go only where they have nothing to join.
+_INVISIBLE = r"[\u00ad\u200b\u200e\u200f\u202a-\u202e\u2060-\u2069\ufeff]"
+_IDLE_JOINER = r"(^|[ -~])[\u200c\u200d]+|[\u200c\u200d]+$"
+# In a board drawn as text, such as `XO  X   O`, each space is a square.
+_DRAWING = r"(?i)\S\s*\n\s*\S|   |^[xo\W_]*$"
+
+
+def canonical(labels: pl.Series) -> pl.Series:
+    """Text in Unicode's composed form, with nothing invisible, and plain single spaces between its words.
+
+    Categorical text stays Categorical. If no label changes, or they are not text, this is `labels` itself.
+    """
+    if not is_text(labels.dtype):
+        return labels
+    distinct = labels if labels.dtype == pl.String else labels.unique().cast(pl.String)
+    written = distinct.filter(distinct.str.contains(_IRREGULAR)).unique()
+    if written.is_empty():
+        return labels
+    seen = written.str.replace_all(_INVISIBLE, "").str.replace_all(_IDLE_JOINER, "${1}")
+    seen = seen.str.normalize("NFC").str.replace_all(r"\p{Zs}", " ")
+    seen = seen.zip_with(seen.str.contains(_DRAWING), seen.str.replace_all(r"\s+", " ").str.strip_chars())
+    if (seen == written).all():
+        return labels
+    text = labels.cast(pl.String).replace(written, seen)
+    return text if labels.dtype == pl.String else text.cast(pl.Categorical)
+
+
+def loose(labels: pl.Series) -> pl.Series:
+    """What remains of text without letter case, ligatures, spacing or a last full stop.
+
+    Labels that agree here may be a slip of the pen, but a reader can tell them apart.
+    """
+    text = canonical(labels.cast(pl.String)).str.normalize("NFKC").str.strip_chars().str.to_lowercase()
+    return text.str.replace_all(r"\s+", " ").str.replace(r"(\w)\.$", "${1}")

@@ -1,11 +1,13 @@
 """The reading options, declared once for every command and library call that takes a log."""
 
 import math
+import shlex
 from collections.abc import Collection, Mapping, Sequence
 from numbers import Real
 from typing import Annotated, Literal, NamedTuple, TypedDict, get_args, get_origin
 
 from mclog.errors import UsageError
+from mclog.wording import printable
 
 
 class Help(NamedTuple):
@@ -51,6 +53,12 @@ class Reading(TypedDict, total=False):
     format: Annotated[
         Literal["rllib", "minari", "vw"] | None, Help("Another tool's format, where it is not recognised.")
     ]
+
+
+def option(keyword: str, value: object = None) -> str:
+    """A keyword as a command-line option, with its value quoted for a shell: `--time 'Event time'`."""
+    name = "--" + keyword.replace("_", "-")
+    return name if value is None else f"{name} {shlex.quote(printable(str(value)))}"
 
 
 def checked_reading(reading: Reading) -> Reading:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
@@ -21,7 +22,7 @@ from mclog.log.ids import Disorder
 from mclog.log.intake import Intake, S
 from mclog.log.layout import KEPT, Layout, Needs
 from mclog.log.length import refuse_long_episodes
-from mclog.log.passes import Pass, Piece, Task, tasks_of
+from mclog.log.passes import FirstRows, Pass, Piece, Task, frames_of, tasks_of
 from mclog.log.roles import FLAGS, Roles, find_roles
 from mclog.log.workers import Threads, Workers
 from mclog.options import Reading, checked_reading
@@ -142,6 +143,21 @@ class View:
     @property
     def _batch_schema(self) -> pl.Schema:
         return self.layout.canonical(self.empty, np.arange(0), 0).schema
+
+    def head(self, rows: int) -> "View":
+        """The same view of the first rows alone. They may begin or end inside an episode."""
+        head = copy(self)
+        head.rows = min(rows, self.rows)
+        head.pieces = [
+            piece._replace(part=FirstRows(piece.part, min(piece.part.rows, rows - piece.first_row)))
+            for piece in self.pieces
+            if piece.first_row < rows
+        ]
+        return head
+
+    def frames(self) -> Iterator[pl.DataFrame]:
+        """The rows as they are stored, under the names that a batch gives them, and with no check."""
+        return frames_of(self.layout, self.pieces)
 
     def examine(self, make: Callable[[], S], *, sequential: bool = False) -> Intake[S]:
         """Reduce the sound episodes to a summary, and list the problems of the others."""

@@ -32,6 +32,21 @@ class Piece(NamedTuple):
     first_episode: int = 0
 
 
+@dataclass(frozen=True)
+class FirstRows:
+    """The start of a part."""
+
+    part: Part
+    rows: int
+
+    def frames(self, columns: Sequence[str] | None = None) -> Iterator[pl.DataFrame]:
+        left = self.rows
+        for frame in self.part.frames(columns):
+            yield frame.head(left)
+            if (left := left - frame.height) <= 0:
+                return
+
+
 Task = Sequence[Piece]
 
 

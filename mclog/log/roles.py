@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from mclog.errors import MclogError, UsageError
 from mclog.io.selection import folded
-from mclog.options import Reading
+from mclog.options import Reading, option
 from mclog.wording import listed
 
 # The first name of each role is its default, which wins over the others.
@@ -38,10 +38,6 @@ _RIVALS = (
     ("target_prob", "target_logp"),
 )
 _SEQUENTIAL = ("episode", "step", "time", *FLAGS)
-
-
-def option(role: str) -> str:
-    return "--" + role.replace("_", "-")
 
 
 def _joined(name: str) -> str:

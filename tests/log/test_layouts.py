@@ -24,6 +24,8 @@ import mclog
 from mclog import MclogError, UsageError
 from mclog.io import lines
 from mclog.io.output import write_tables
+from mclog.log.layout import Needs
+from mclog.log.log import open_log
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -193,3 +195,9 @@ def test_some_fields_of_a_struct_may_be_the_state():
     assert of_fields.equals(of_columns) and "dealer_card" not in of_fields
     with pytest.raises(mclog.MclogError, match=r"no column is named total \(--state\).*dealer_card"):
         mclog.estimate(log, state="total")
+
+
+def test_the_first_rows_can_be_seen_without_a_pass(tmp_path, tiny_batches):
+    with open_log(saved(tmp_path, shuffled(LOG)), {}) as log:
+        head = log.view(Needs(states=True)).head(20)
+        assert pl.concat(head.frames())["state:state"].to_list() == shuffled(LOG)["state"][:20].to_list()

@@ -1,0 +1,146 @@
+"""What a formula sees of a log: whole episodes as arrays, with their returns and importance weights."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol, Self
+
+import numpy as np
+
+from mclog.compiled import Bools, Floats, Ints
+from mclog.log.batch import Batch, remembered
+from mclog.log.codes import CodedBatch, Recoding, StateActionIndex
+from mclog.log.layout import EXTRA
+from mclog.stats.weights import Scaled, Weighed, discounted_returns, from_logarithms, scaled, weigh
+
+
+class ActionProbs(NamedTuple):
+    """A policy's probability of each row's action. Where `keep` holds, it acts as the logging policy did."""
+
+    values: Floats
+    logarithm: bool = False
+    keep: Bools | None = None
+
+    @np.errstate(all="ignore")
+    def logarithms(self) -> Floats:
+        return self.values if self.logarithm else np.log(self.values)
+
+    def probabilities(self) -> Floats:
+        return np.exp(self.values) if self.logarithm else self.values
+
+
+# A reader serves one thread's batches, so it may remember what it has looked up under that thread's codes.
+Reader = Callable[[CodedBatch], ActionProbs]
+
+
+class Episodes(CodedBatch):
+    """Some thousands of whole episodes. Each array is computed when first asked for.
+
+    Row t holds Sₜ, Aₜ and the reward Rₜ₊₁ that followed, and episode e is rows offsets[e] … offsets[e + 1] − 1.
+    `states` and `pairs` number each row's state, and its state and action, by the index `codes`.
+    """
+
+    def __init__(
+        self,
+        batch: Batch,
+        codes: StateActionIndex,
+        gamma: float,
+        targets: Sequence[Reader],
+        behavior: Reader | None,
+    ) -> None:
+        super().__init__(batch, codes)
+        self.gamma, self.offsets, self.reward = gamma, batch.offsets, batch.reward
+        self._read_targets, self._read_behavior = targets, behavior
+        self._latest: tuple[int, ImportanceWeights] | None = None
+
+    def __len__(self) -> int:
+        return len(self.batch)
+
+    def column(self, name: str) -> Floats:
+        """A column of numbers that an accumulator has listed in its `columns`."""
+        return self.batch.numbers(EXTRA + self.batch.layout.roles.named(name, name))
+
+    @remembered
+    def returns(self) -> Floats:
+        """Gₜ, for each row."""
+        return discounted_returns(self.reward, self.offsets, self.gamma)
+
+    @remembered
+    def episode_returns(self) -> Floats:
+        """G₀, for each episode."""
+        return self.returns.take(self.batch.firsts)
+
+    @remembered
+    def behavior_probs(self) -> ActionProbs:
+        """b(Aₜ|Sₜ)."""
+        assert self._read_behavior is not None
+        return self._read_behavior(self)
+
+    def weights(self, target: int) -> "ImportanceWeights":
+        """Those of the target with this number. Only the latest are kept, as there may be many targets."""
+        if self._latest is None or self._latest[0] != target:
+            probs = self._read_targets[target](self)
+            weights = ImportanceWeights(probs, self.behavior_probs, self.reward, self.offsets, self.gamma)
+            self._latest = target, weights
+        return self._latest[1]
+
+    def where(self, keep: Bools) -> "Episodes":
+        """Some of the episodes, under the same codes."""
+        if keep.all():
+            return self
+        part = Episodes(
+            self.batch.take(keep), self.codes, self.gamma, self._read_targets, self._read_behavior
+        )
+        if coded := [name for name in ("states", "pairs") if name in vars(self)]:
+            rows = np.repeat(keep, self.batch.lengths)
+            vars(part).update({name: vars(self)[name][rows] for name in coded})
+        return part
+
+
+class ImportanceWeights:
+    """One target's weights. They are `Scaled`, so that none overflows: `.floats()` gives plain numbers."""
+
+    def __init__(
+        self, probs: ActionProbs, behavior: ActionProbs, reward: Floats, offsets: Ints, gamma: float
+    ) -> None:
+        self.probs, self._behavior, self._reward, self._offsets = probs, behavior, reward, offsets
+        self._gamma = gamma
+
+    @remembered
+    def ratios(self) -> Scaled:
+        """π(Aₜ|Sₜ) / b(Aₜ|Sₜ), for each row."""
+        target, behavior = self.probs, self._behavior
+        if target.logarithm or behavior.logarithm or behavior.values.min() < 1e-200:
+            ratio = from_logarithms(target.logarithms() - behavior.logarithms())
+        else:
+            ratio = scaled(target.values / behavior.values)
+        if target.keep is not None:
+            ratio.mantissa[target.keep] = 1.0
+            ratio.scale[target.keep[: len(ratio.scale)]] = 0
+        return ratio
+
+    @remembered
+    def products(self) -> Weighed:
+        """The products of those ratios from each row to its episode's end."""
+        return weigh(self._reward, self.ratios, self._offsets, self._gamma)
+
+    @remembered
+    def episode(self) -> Scaled:
+        """ρ₀, the product of all its ratios, for each episode."""
+        return self.products.weights.take(self._offsets[:-1])
+
+
+class Accumulator(Protocol):
+    """Sums over episodes. Threads or workers each fill one, and these are merged in a fixed order.
+
+    One that reads more than rewards and probabilities says so in an attribute `columns`: a collection of
+    "state", "action", and the names of any columns of numbers.
+    """
+
+    def update(self, episodes: Episodes) -> None:
+        """Add these episodes."""
+
+    def merge(self, other: Self, recoding: Recoding) -> None:
+        """Add another's sums. Its state i is state `recoding.states[i]` here, and likewise for `pairs`."""
+
+
+# Makes an empty accumulator. It travels to every worker.
+Blank = Callable[[], Any]

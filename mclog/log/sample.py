@@ -1,0 +1,135 @@
+"""The episodes that are scored, and passes that reduce them to accumulators."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Protocol, Self
+
+import numpy as np
+import polars as pl
+
+from mclog.compiled import Bools
+from mclog.log.batch import Batch
+from mclog.log.codes import Recoding, StateActionIndex
+from mclog.log.episodes import Blank, Episodes, Reader
+from mclog.log.intake import Intake
+from mclog.log.layout import STATE
+from mclog.log.log import View
+
+Filter = Callable[[Batch], Bools]
+# Labels hardly repeat when a log of at least so many rows has this share of distinct ones.
+ENOUGH_ROWS, DISTINCT_SHARE = 100, 0.9
+# So many rows stand for a longer log.
+PROBED_ROWS = 100_000
+
+
+class ActionSource(Protocol):
+    """A policy, as far as a pass needs it."""
+
+    def reader(self) -> Reader: ...
+
+
+class Accumulators:
+    """Several accumulators that ride on one pass, and share its codes of states and pairs."""
+
+    def __init__(
+        self,
+        blanks: Mapping[Any, Blank],
+        gamma: float,
+        targets: Sequence[ActionSource],
+        behavior: ActionSource | None,
+        filters: Sequence[Filter],
+    ) -> None:
+        self.codes, self.gamma, self.filters = StateActionIndex(), gamma, filters
+        self.sums = {key: blank() for key, blank in blanks.items()}
+        self.readers = [target.reader() for target in targets], behavior.reader() if behavior else None
+
+    def __getitem__(self, key: object) -> Any:
+        return self.sums[key]
+
+    def add(self, batch: Batch) -> None:
+        if self.filters:
+            batch = batch.take(np.logical_and.reduce([keeps(batch) for keeps in self.filters]))
+        if len(batch):
+            episodes = Episodes(batch, self.codes, self.gamma, *self.readers)
+            for accumulator in self.sums.values():
+                accumulator.update(episodes)
+
+    def merge(self, other: Self) -> None:
+        recoding = self.codes.absorb(other.codes)
+        for key, accumulator in self.sums.items():
+            accumulator.merge(other[key], recoding)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # What comes back from a worker is only merged.
+        return {"codes": self.codes, "sums": self.sums}
+
+
+class Where:
+    """An accumulator that sees only the episodes that `keep` marks."""
+
+    def __init__(self, keep: Filter, blank: Blank) -> None:
+        self.keep, self.sums = keep, blank()
+
+    def update(self, episodes: Episodes) -> None:
+        if len(part := episodes.where(self.keep(episodes.batch))):
+            self.sums.update(part)
+
+    def merge(self, other: Self, recoding: Recoding) -> None:
+        self.sums.merge(other.sums, recoding)
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The episodes of a log that pass all `filters`, with the discount and the policies that weigh them."""
+
+    view: View
+    gamma: float = 1.0
+    targets: Sequence[Any] = ()
+    behavior: ActionSource | None = None
+    filters: Sequence[Filter] = ()
+    codes: StateActionIndex = field(default_factory=StateActionIndex)
+
+    def where(self, keep: Filter) -> Self:
+        return replace(self, filters=[*self.filters, keep])
+
+    def examine(self, blanks: Mapping[Any, Blank]) -> Intake[Accumulators]:
+        """A pass that lists the rows' faults. It keeps unfinished episodes apart, unless the user chose."""
+        policies = self.targets, self.behavior
+        return self.view.examine(partial(Accumulators, blanks, self.gamma, *policies, self.filters))
+
+    def reduce(self, *blanks: Blank) -> list[Any]:
+        """A pass that fills one accumulator of each kind. Their states and pairs have this sample's codes."""
+        intake = self.examine(dict(enumerate(blanks)))
+        self.view.log.admit(intake)
+        recoding, filled = self.codes.absorb(intake.summary.codes), [blank() for blank in blanks]
+        for place, accumulator in enumerate(filled):
+            accumulator.merge(intake.summary[place], recoding)
+        return filled
+
+
+def hardly_repeat(view: View) -> str | None:
+    """`states` or `actions`, if a table of those would have a row for nearly every step of the log."""
+    if view.rows < ENOUGH_ROWS:
+        return None
+    head = pl.concat(view.head(PROBED_ROWS).frames()).head(PROBED_ROWS)
+    states = [head[name] for name in head.columns if name.startswith(STATE)]
+    if states and _distinct(states, view.rows) > DISTINCT_SHARE * view.rows:
+        return "states"
+    continuous = "action" in head and (head["action"].dtype.is_float() or head["action"].dtype.is_nested())
+    if continuous and _distinct([*states, head["action"]], view.rows) > DISTINCT_SHARE * view.rows:
+        return "actions"
+    return None
+
+
+def _distinct(columns: Sequence[pl.Series], rows: int) -> float:
+    """How many distinct labels so many rows would hold, if these are the first.
+
+    The labels that the two halves share tell how many there are to draw from, as in capture and recapture.
+    """
+    labels = pl.DataFrame(columns).hash_rows()
+    if len(labels) >= rows:
+        return labels.n_unique()
+    first, second = labels[: len(labels) // 2].n_unique(), labels[len(labels) // 2 :].n_unique()
+    population = first * second / max(first + second - labels.n_unique(), 0.01)
+    return -population * np.expm1(-(first + second) * rows / len(labels) / population)

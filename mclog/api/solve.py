@@ -9,13 +9,12 @@ import polars as pl
 
 from mclog.errors import MclogError, UsageError
 from mclog.io.output import check_output, write_tables
+from mclog.mdp.planning import ExactValues, best_soft_policy, exact_values
 from mclog.results.solution import Solution
 from mclog.simulators.acting import Policy
 from mclog.simulators.catalogue import Gym, check_options, open_environment, started
-from mclog.simulators.episodes import TIE
-from mclog.simulators.exact import Planner, Values, greedy
 from mclog.simulators.gym import tabulated
-from mclog.simulators.problem import flat
+from mclog.simulators.problem import Problem, flat
 
 
 def solve(
@@ -48,15 +47,15 @@ def solve(
         raise UsageError("two outputs name the same file. Give each its own.")
 
     choices = problem.choices
-    planner = Planner(started(problem, start), gamma)
-    with np.errstate(over="ignore", invalid="ignore"):
+    model = started(problem, start).mdp(gamma)
+    with np.errstate(all="ignore"):
         if given is None:
-            values, preferred, bound = planner.best(epsilon)
+            values, preferred, bound = best_soft_policy(model, epsilon)
         else:
-            values = planner.evaluate(choices.softened(given.over(choices)[0], epsilon))
-            preferred, bound = greedy(choices, values.q, TIE), None
+            values = exact_values(model, choices.softened(given.over(choices)[0], epsilon))
+            preferred, bound = model.greedy(values.q), None
     if not math.isfinite(values.value):
-        raise _no_value(planner, values, given)
+        raise _no_value(problem, values, given)
 
     pairs = choices.pairs()
     states = flat(choices.states).with_columns(
@@ -67,7 +66,7 @@ def solve(
     table = choices.policy_table(values.policy)
     outputs = ((states_out, states), (actions_out, actions), (policy_out, table))
     write_tables({path: frame for path, frame in outputs if path is not None})
-    starts = np.flatnonzero(planner.problem.start)
+    starts = np.flatnonzero(model.start)
     return Solution(
         env=problem.name,
         value=values.value,
@@ -75,7 +74,7 @@ def solve(
         epsilon=float(epsilon),
         max_steps=problem.time_limit,
         policy_name=given.name if given else None,
-        upper_bound=None if bound is None else max(bound, values.value),
+        upper_bound=bound,
         start=choices.describe(starts[0]) if len(starts) == 1 else None,
         states=states,
         actions=actions,
@@ -83,9 +82,9 @@ def solve(
     )
 
 
-def _no_value(planner: Planner, values: Values, given: Policy | None) -> MclogError:
-    choices, name = planner.choices, planner.problem.name
-    if (state := planner.obstacle(values.policy)) is None:
+def _no_value(problem: Problem, values: ExactValues, given: Policy | None) -> MclogError:
+    choices, name = problem.choices, problem.name
+    if (state := values.obstacle) is None:
         return MclogError(
             f"{name}: rewards are too large, or episodes too long, for a float to hold the value. "
             "Scale the rewards down, or give a --gamma below 1."

@@ -1,4 +1,4 @@
-"""The model counted from a log, and a policy's values in it."""
+"""A finite Markov decision process, known or counted from a log, and a policy's values in it."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,25 +8,30 @@ import numpy as np
 from scipy import sparse
 
 from mclog.compiled import Bools, Floats, Ints
-from mclog.mdp.chains import Chain, leading_to
+from mclog.mdp.chains import Chain, steps_to
+from mclog.mdp.greedy import TIE, greedy_pairs
 from mclog.stats.steps import stage_of
 
 # A probability this small is rounding.
 NEGLIGIBLE = 1e-6
+# Stands in for γ = 1, so that an exit too unlikely for a float leaves the system solvable.
+_ALMOST_ONE = 1 - 1e-14
 
 
 @dataclass(frozen=True)
 class TabularMDP:
-    """Arrays run over pairs, but for `start`. The last state has no pairs, and stands for the unknown.
+    """Arrays run over state-action pairs, sorted by state and then by action, but for `start`.
 
-    A step at the time limit shows a reward but no successor. A pair seen only there leads to the unknown.
+    In a known process each pair counts as visited and followed once, so that `ends` is a probability.
+    A counted one has a last state with no pairs, which stands for the unknown. A step at the time limit shows
+    a reward but no successor, and a pair seen only there leads to the unknown.
     """
 
     state: Ints
     visits: Floats
     followed: Floats  # visits whose sequel is known: a state, or the end
-    ends: Floats
-    reward: Floats
+    ends: Floats  # visits that ended their episode
+    reward: Floats  # the expected reward
     moves: sparse.csr_array  # the probability of each next state
     start: Floats
     gamma: float
@@ -51,7 +56,18 @@ class TabularMDP:
         return sparse.csr_array((policy[taken], (rows, taken)), (self.size, len(policy)))
 
     def chain(self, policy: Floats) -> Chain:
-        return Chain(self.acting(policy) @ self.moves, self.gamma, self.limit)
+        gamma = self.gamma if self.limit else min(self.gamma, _ALMOST_ONE)
+        return Chain(self.acting(policy) @ self.moves, gamma, self.limit)
+
+    def greedy(self, q: Floats, tie: float = TIE) -> Ints:
+        """Each state's greedy pair, or −1 where all its q are NaN."""
+        return greedy_pairs(q, self.visits.astype(np.int64), self.state, np.arange(len(q)), self.size, tie)
+
+    def preferring(self, best: Ints, fixed: Floats) -> Floats:
+        """The policy that gives each pair its `fixed` probability, and the rest to its state's `best`."""
+        policy = fixed.copy()
+        policy[best[best >= 0]] += np.maximum(1 - self.by_state(fixed), 0)[best >= 0]
+        return policy
 
     def backup(self, later: Floats) -> Floats:
         """q(s, a) = r(s, a) + γ Σ p(s′|s, a) v(s′)."""
@@ -62,7 +78,7 @@ class TabularMDP:
         if self.gamma < 1 or self.limit is not None:
             return np.zeros(self.size, bool)
         exits = (self.by_state(policy * self.ends) > 0) | (self.by_state(policy) == 0)
-        return ~exits if exits.all() else ~leading_to(self.acting(policy) @ self.moves, exits)
+        return ~exits if exits.all() else np.isinf(steps_to(self.acting(policy) @ self.moves, exits))
 
 
 class TabularPolicy(NamedTuple):

@@ -5,9 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mclog.compiled import Floats, Ints, kernel, subroutine
-
-# Action values closer than this tie, as they do in a log's tables.
-TIE = 1e-9
+from mclog.mdp.greedy import greedy_among
 
 
 class Lottery(NamedTuple):
@@ -84,16 +82,10 @@ def choose(policy: Floats, low: int, high: int, u: float) -> int:
 
 @subroutine
 def improve(agent: Agent, state: int) -> None:
-    """Make the policy ε-greedy among the actions tried. Ties go to more visits, then the smaller action."""
+    """Make the policy ε-greedy among the actions tried."""
     low, high = agent.first_pair[state], agent.first_pair[state + 1]
-    top = -np.inf
+    best, _ = greedy_among(agent.q, agent.visits, range(low, high))
     for pair in range(low, high):
-        top = max(top, agent.q[pair])
-    best, most = low, 0
-    for pair in range(low, high):
-        visits = agent.visits[pair] * (agent.q[pair] >= top - TIE)
-        best = pair if visits > most else best
-        most = max(most, visits)
         agent.policy[pair] = agent.epsilon / (high - low)
     agent.policy[best] += 1 - agent.epsilon
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 import polars as pl
@@ -9,6 +10,9 @@ import polars as pl
 from mclog.compiled import Floats, Ints
 from mclog.log.layout import flat_states
 from mclog.wording import shown
+
+if TYPE_CHECKING:
+    from mclog.mdp.tabular import TabularMDP
 
 
 def flat(states: pl.Series) -> pl.DataFrame:
@@ -87,3 +91,23 @@ class Problem:
     time_limit: int | None = None
     # Whether an episode can be made to start in a chosen state.
     placeable: bool = True
+
+    def mdp(self, gamma: float) -> "TabularMDP":
+        # Only solving needs scipy, which is slow to load.
+        from scipy import sparse
+
+        from mclog.mdp.tabular import TabularMDP
+
+        size, once = len(self.start), np.ones(len(self.choices.pair_action))
+        moves = sparse.csr_array((self.prob, self.next_state, self.first_outcome), (len(once), size + 1))
+        return TabularMDP(
+            state=self.choices.pair_state,
+            visits=once,
+            followed=once,
+            ends=moves[:, size:].sum(axis=1),
+            reward=np.add.reduceat(self.prob * self.reward, self.first_outcome[:-1]),
+            moves=moves[:, :size],
+            start=self.start,
+            gamma=gamma,
+            limit=self.time_limit,
+        )

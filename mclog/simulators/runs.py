@@ -64,7 +64,7 @@ def new_agent(choices: Choices, plan: Plan) -> Agent:
         gamma=float(plan.gamma),
         first_pair=choices.first_pair,
         pair_state=choices.pair_state,
-        q=np.full(pairs, -np.inf),
+        q=np.full(pairs, np.nan),
         visits=np.zeros(pairs, np.int64),
         pending=np.full(pairs, np.nan),
     )

@@ -1,75 +1,289 @@
-"""Whether the logged probabilities can be the ones that chose the actions."""
+"""Whether the logged probabilities can be the ones that chose the actions, and if not, the likely cause.
+
+The actions are tested on a sample of the rows, and each target's importance weights on all of them.
+"""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from typing import NamedTuple, Self
 
 import numpy as np
+import polars as pl
 
 from mclog.compiled import Floats, Ints
-from mclog.diagnostics import wagers
-from mclog.diagnostics.draws import Draws
-from mclog.diagnostics.wagers import DEPTH, HIGHEST, INVERSE, LEVELS, ROWS
-from mclog.log.codes import Codes, StateActionIndex
+from mclog.diagnostics import bets
+from mclog.errors import MclogError
+from mclog.log.bins import element, is_vector
+from mclog.log.codes import Recoding, with_plain_text
+from mclog.log.episodes import Episodes, ImportanceWeights
+from mclog.log.layout import ROW, STATE
+from mclog.log.stitching import detached
+from mclog.options import option
+from mclog.policies.targets import Target
 from mclog.results.check import Finding, Probabilities
 from mclog.results.values import Note
 from mclog.wording import counted, listed, shown
 
-# Each of the three bets wins this much from true probabilities in at most one log in a thousand.
+# A bet wins this much from true probabilities in at most one log in a thousand.
 ENOUGH_EVIDENCE = math.log(1000)
-# So many rows with one probability show that a pair's is fixed.
-_STEADY_ROWS = 30
+SAMPLED_ROWS = 100_000
+# Rows are also grouped by so many ranges of each of the state's first so many features.
+RANGES, FEATURES = 8, 8
+# Weights may average this much without a fault, as when ⅓ is logged as 0.333.
+ALLOWED_MEAN = 1.002
+# Weights are tested up to each of these, since a few huge ones would hide a steady excess in their variance.
+CAPS = (20.0, 1e100)
+# Rounding is excused until the true probability must be so many times the logged one.
+COARSE = 1.25
+# So many rows with one probability show that an action's is fixed in its state.
+STEADY_ROWS = 30
+_GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 _CANNOT = "cannot be the probabilities that chose the actions"
 _WAY_OUT = "Log each action's probability as it is drawn."
 
 
-class ProbabilityTest:
-    def __init__(self, draws: Draws, codes: StateActionIndex, column: str, targets: Sequence[str]) -> None:
-        self.draws, self.codes, self.column, self.targets = draws, codes, column, targets
-        self.table = draws.by_state.table[: codes.pairs.count]
-        self.rows = int(draws.levels.sum())
-        self.all_certain = draws.smallest > 1 - 1e-6
+class DecisionSample:
+    """Rows from all over the log, whatever it is sorted by. Their numbers alone decide which."""
 
-    def summary(self, problems: Sequence[Finding]) -> Probabilities:
-        return Probabilities(not problems, self.draws.smallest, int(self.draws.levels[-1]) / self.rows)
+    def __init__(self) -> None:
+        self.frames: list[pl.DataFrame] = []
+        self.rows, self.certain, self.smallest = 0, 0, 1.0
 
-    def problems(self) -> list[Finding]:
-        """The plainest fault in the logging policy's column, or with none, those in the targets'."""
-        for test in (self._certain, self._packing, self._excess):
-            if finding := test():
-                return [finding]
-        return list(self._ratios())
-
-    def notes(self) -> Iterator[Note]:
-        if self.all_certain:
-            yield Note(
-                "no_exploration",
-                f"{self.column} is 1 on every row: the log says nothing of a policy that acts otherwise.",
+    def update(self, episodes: Episodes) -> None:
+        batch = episodes.batch
+        if batch.layout.reading.get("density") or batch.layout.reading.get("estimate_behavior"):
+            return
+        probs = episodes.behavior_probs.probabilities()
+        self.rows += len(probs)
+        self.certain += int(np.count_nonzero(probs >= 1 - 0.5 / bets.LEVELS))
+        self.smallest = min(self.smallest, float(probs.min()))
+        limit = min(2**64 * SAMPLED_ROWS // int(batch.layout.file_starts[-1]), 2**64 - 1)
+        numbers = batch.frame[ROW].to_numpy()
+        rows = np.flatnonzero(numbers.view(np.uint64) * _GOLDEN_RATIO <= np.uint64(limit))
+        if not len(rows):
+            return
+        columns = {ROW: numbers[rows], "prob": probs[rows], "share": np.ones(len(rows))}
+        for name, others in (("previous", rows - 1), ("next", rows + 1)):
+            columns[name] = np.where(
+                (others >= 0) & (others < len(probs)), probs[others % len(probs)], np.nan
             )
-        elif len(self.table):
-            level, rows = self.table[:, HIGHEST].astype(np.int64), self.table[:, ROWS]
-            steady = (level + self.table[:, DEPTH] == LEVELS) & (rows >= _STEADY_ROWS)
-            totals = np.bincount(self.codes.state_of_pair, wagers.bounds()[0][level] * steady)
-            if (totals > 1).any():
-                state = int(totals.argmax())
-                total = level[steady & (self.codes.state_of_pair == state)].sum() / LEVELS
-                yield Note(
-                    "probabilities_exceed_one",
-                    f"The actions' probabilities add up to {total:.3g} {self._where(state)}. Either "
-                    f"{self.column} is too high, or some actions were not on offer at every decision.",
-                )
+        labels = with_plain_text(batch.frame[rows, [name for name in batch.frame.columns if _is_label(name)]])
+        states = labels.drop("action", strict=False)
+        kept = [*islice(_features(states), FEATURES), *labels.drop(states.columns)]
+        if states.width:
+            kept.append(states.hash_rows().alias("state"))
+        self.frames.append(detached(pl.DataFrame(columns).hstack(kept)))
 
-    def _where(self, state: int) -> str:
-        labels = self.codes.state_labels(np.array([state]))
-        return f"where {shown(labels.row(0, named=True), 100)}" if labels.width else "in the log"
+    def merge(self, other: Self) -> None:
+        self.frames += other.frames
+        self.rows, self.certain = self.rows + other.rows, self.certain + other.certain
+        self.smallest = min(self.smallest, other.smallest)
 
-    def _certain(self) -> Finding | None:
-        if not self.all_certain or not len(self.table):
+
+def _is_label(column: str) -> bool:
+    return column == "action" or column.startswith(STATE)
+
+
+def _features(states: pl.DataFrame) -> Iterator[pl.Series]:
+    """The state's columns, and the elements of its vectors, as single values that take little room."""
+    for column in states:
+        parts = [column]
+        if is_vector(column.dtype):
+            parts = [element(column, i).alias(f"{column.name}[{i}]") for i in range(FEATURES)]
+        for part in parts:
+            if not part.dtype.is_nested() and part.dtype != pl.Binary:
+                yield part.str.head(100) if part.dtype == pl.String else part
+
+
+class WeightSums:
+    """For each cap, the count, sum and sum of squares of a target's ratios and of its episodes' weights."""
+
+    def __init__(self) -> None:
+        self.steps, self.episodes = np.zeros((2, len(CAPS), 3))
+
+    def update(self, weights: ImportanceWeights, episodes: Episodes) -> None:
+        self.episodes += (sums := _capped_sums(weights.episode.floats()))
+        self.steps += sums if len(episodes) == episodes.batch.steps else _capped_sums(weights.ratios.floats())
+
+    def merge(self, other: Self) -> None:
+        self.steps += other.steps
+        self.episodes += other.episodes
+
+
+def _capped_sums(values: Floats) -> Floats:
+    sums, largest = np.empty((len(CAPS), 3)), values.max()
+    for place, cap in enumerate(CAPS):
+        if place and largest <= CAPS[place - 1]:
+            sums[place] = sums[place - 1]
+        else:
+            capped = np.minimum(values, cap) if largest > cap else values
+            sums[place] = len(values), capped.sum(), np.einsum("i,i", capped, capped)
+    return sums
+
+
+def _too_heavy(sums: Floats, allowed: float) -> bool:
+    """Whether the mean is significantly above `allowed`, or so far above that it needs no test."""
+    count, total, squares = (sums / [1, allowed, allowed**2]).T
+    evidence = max(map(bets.mean_evidence, total - count, squares - 2 * total + count))
+    return bool(evidence - math.log(len(CAPS)) >= ENOUGH_EVIDENCE or total[-1] > 1e6 * count[-1])
+
+
+class PropensitySums:
+    """The accumulator behind `test_propensities`."""
+
+    def __init__(self, targets: int) -> None:
+        self.sample, self.weights = DecisionSample(), [WeightSums() for _ in range(targets)]
+
+    def update(self, episodes: Episodes) -> None:
+        self.sample.update(episodes)
+        for target, sums in enumerate(self.weights):
+            sums.update(episodes.weights(target), episodes)
+
+    def merge(self, other: Self, recoding: Recoding) -> None:
+        self.sample.merge(other.sample)
+        for sums, theirs in zip(self.weights, other.weights, strict=True):
+            sums.merge(theirs)
+
+
+@dataclass(frozen=True)
+class PropensityTest:
+    """`refuted` holds the numbers of the targets that may get no interval."""
+
+    problems: list[Finding]
+    notes: list[Note]
+    summary: Probabilities | None  # None for densities, and for probabilities that were counted
+    refuted: set[int]
+
+
+def test_propensities(
+    sums: PropensitySums, column: str, targets: Sequence[Target], skip: Container[int] = ()
+) -> PropensityTest:
+    """The plainest fault in the logging policy's `column`, or with none, the targets that weigh too much.
+
+    Targets whose numbers are in `skip` are not tested. Raises MclogError if the column holds P(treated).
+    """
+    sample = sums.sample
+    test = _ColumnTest(sample, column) if sample.frames else None
+    allowed = ALLOWED_MEAN * (test.common_factor() if test else 1)
+    heavy = {
+        number: _excess(weights, target, column, allowed, test.decimals if test else None)
+        for number, (weights, target) in enumerate(zip(sums.weights, targets, strict=True))
+        if number not in skip
+        and (_too_heavy(weights.steps, allowed) or _too_heavy(weights.episodes, allowed))
+    }
+    fault = test.fault(weights_too_heavy=bool(heavy)) if test else None
+    problems = [fault] if fault else list(heavy.values())
+    summary = (
+        Probabilities(not problems, sample.smallest, sample.certain / sample.rows) if sample.rows else None
+    )
+    notes = list(test.notes()) if test and not problems else []
+    return PropensityTest(problems, notes, summary, set(range(len(targets)) if fault else heavy))
+
+
+def _excess(sums: WeightSums, target: Target, column: str, allowed: float, decimals: int | None) -> Finding:
+    by_step = target.from_column and _too_heavy(sums.steps, allowed)
+    count, total, _ = (sums.steps if by_step or not _too_heavy(sums.episodes, allowed) else sums.episodes)[-1]
+    mean = f"{total / count:.4g}" if total < 1e90 else "more than a float can hold"
+    unit = "a step" if count > sums.episodes[-1, 0] else "an episode"
+    rounded = f", as when it is rounded to {counted(decimals, 'decimal')}" if decimals else ""
+    own = f", or {target.name} is not the probability of the action on its own row" * target.from_column
+    message = (
+        f"The weights of {target.name} average {mean} {unit}, but true probabilities give at most 1. If it was "
+        f"fitted on these episodes, score it on others. Otherwise {column} is too low{rounded}{own}."
+    )
+    return Finding("ratio_above_one" if by_step else "impossible_probabilities", message)
+
+
+class _Groups(NamedTuple):
+    """Sampled rows, grouped by the values of some columns or by ranges of one."""
+
+    grouping: bets.Grouping
+    columns: list[str]
+    ranges: bool = False
+
+
+class _ColumnTest:
+    """The tests of the logging policy's column against the sampled actions."""
+
+    def __init__(self, sample: DecisionSample, column: str) -> None:
+        self.sample, self.column = sample, column
+        self.rows = rows = pl.concat(sample.frames, rechunk=True).sort(ROW)
+        self.probs, self.share = rows["prob"].to_numpy(), rows["share"].to_numpy()
+        self.features = [c.name for c in rows if c.name.startswith(STATE) and c.null_count() < len(c)]
+        self.actions = _numbered(rows["action"]) if "action" in rows else None
+        self.states = _numbered(rows["state"]) if "state" in rows else np.zeros(rows.height, np.int64)
+        self.all_certain = sample.smallest > 1 - 1e-6
+
+    @cached_property
+    def decimals(self) -> int | None:
+        """How many decimals the column has, if they are few enough to matter. Two stand for fewer."""
+        on_grid = (n for n in (2, 3, 4) if np.allclose(self.probs, self.probs.round(n), 1e-6, 0))
+        return next(on_grid, None)
+
+    def common_factor(self) -> float:
+        """The true probability over the logged one, where a choice among k equals is logged as about 1 / k."""
+        if self.actions is None or np.ptp(self.probs):
+            return 1.0
+        true, logged = 1 / (self.actions.max() + 1), self.probs[0]
+        return float(true / logged) if logged < true < min(logged + 0.005, 1.05 * logged) else 1.0
+
+    @cached_property
+    def groups(self) -> list[_Groups]:
+        """By state; the whole log; and where each state has few rows, by each of its features."""
+        if (actions := self.actions) is None:
+            return []
+        groups = [_Groups(bets.Grouping.of(self.states, actions), self.features)]
+        if states := self.states.max():
+            groups.append(_Groups(bets.Grouping.of(np.zeros_like(actions), actions), []))
+        for feature in (self.rows[name] for name in self.features if states > len(actions) / 10):
+            ranges = feature.dtype.is_numeric() and feature.n_unique() > RANGES
+            if ranges or len(self.features) > 1:
+                codes = _ranges(feature.cast(pl.Float64).to_numpy()) if ranges else _numbered(feature)
+                groups.append(_Groups(bets.Grouping.of(codes, actions), [feature.name], ranges))
+        return groups
+
+    def _frequency(self, highest: Floats, *more: bets.Grouping) -> tuple[float, int, int]:
+        """The bet that actions are too frequent. A row whose probability is NaN does not count."""
+        if not self.groups:
+            return 0.0, 0, 0
+        known, groupings = ~np.isnan(highest), [*(groups.grouping for groups in self.groups), *more]
+        return bets.frequency_evidence(groupings, np.where(known, highest, 1), self.share * known)
+
+    def fault(self, *, weights_too_heavy: bool) -> Finding | None:
+        if self.all_certain:
+            return self._always_certain()
+        too_few = bets.packing_evidence(self.probs, self.share)
+        too_frequent, *plainest = self._frequency(_highest(self.probs))
+        self._refuse_treatment_prob(max(too_few, too_frequent), weights_too_heavy)
+        if too_few >= ENOUGH_EVIDENCE:
+            message = (
+                f"{self.column} {_CANNOT}: they leave room for less likely actions, and those are taken far too "
+                f"seldom (the least probability in {counted(self.sample.rows, 'row')} is "
+                f"{self.sample.smallest:.3g}). The policy may have acted greedily, or these may be a model's "
+                f"scores. {_WAY_OUT}"
+            )
+            return Finding("too_few_unlikely_actions", message)
+        if too_frequent >= ENOUGH_EVIDENCE:
+            return self._too_frequent(too_frequent, *plainest)
+        if weights_too_heavy and self.decimals:
+            # The weights have shown a fault, so less evidence will do to name it.
+            evidence, *plainest = self._frequency(self.probs * ALLOWED_MEAN)
+            if evidence >= math.log(20):
+                return self._too_frequent(evidence, *plainest)
+        return None
+
+    def _always_certain(self) -> Finding | None:
+        if self.actions is None:
             return None
-        states = np.flatnonzero(np.bincount(self.codes.state_of_pair) > 1)
+        states = np.flatnonzero(np.bincount(self.groups[0].grouping.group_of_pair) > 1)
         if not len(states):
             return None
-        pairs = np.flatnonzero(self.codes.state_of_pair == states[0])
-        first = f"{listed(self.codes.pairs.labels(pairs)['action'], 4)} {self._where(states[0])}"
+        row = int(np.isin(self.states, states).argmax())
+        actions = self.rows["action"].filter(self.states == self.states[row]).unique(maintain_order=True)
+        first = f"{listed(actions.to_list(), 4)} {self._where(self.groups[0], row)}"
         message = (
             f"{self.column} is 1 on every row, yet {counted(len(states), 'state')} "
             f"{'has' if len(states) == 1 else 'have'} more than one action (first: {first}). {_WAY_OUT} "
@@ -77,58 +291,114 @@ class ProbabilityTest:
         )
         return Finding("always_certain", message, len(states), first=first)
 
-    def _packing(self) -> Finding | None:
-        if wagers.packing_evidence(self.draws.levels) < ENOUGH_EVIDENCE:
-            return None
-        message = (
-            f"{self.column} {_CANNOT}: they leave room for less likely actions, and those are taken far too "
-            f"seldom (the least probability in {counted(self.rows, 'row')} is {self.draws.smallest:.3g}). "
-            f"The policy may have acted greedily, or these may be a model's scores. {_WAY_OUT}"
-        )
-        return Finding("too_few_unlikely_actions", message)
-
-    def _groupings(self) -> Iterator[tuple[str | None, StateActionIndex, Floats, Ints]]:
-        """A coordinate's name, "" for the whole log or None for states; the pairs' sums; their actions."""
-        if len(self.table):
-            yield None, self.codes, self.table, Codes().encode(self.codes.pairs.held())
-        for name, (codes, sums) in self.draws.by_range.items():
-            yield name, codes, sums.table[: codes.pairs.count], Codes().encode(codes.pairs.held())
-
-    def _excess(self) -> Finding | None:
-        bets = []
-        for name, codes, table, actions in self._groupings():
-            groups = codes.state_of_pair
-            evidence, pair = wagers.excess_evidence(table, groups, actions)
-            where = self._where(groups[pair]) if name is None else "in the log"
-            if name:
-                where = f"where {name} is near {codes.state_labels(groups[[pair]]).item():.2g}"
-            size = table[groups == groups[pair], ROWS].sum()
-            bets.append((evidence, codes.pairs.labels(np.array([pair])).item(), where, table[pair], size))
-            if name is None and codes.state_count > 1:
-                pooled, count = np.zeros((actions.max() + 1, wagers.WIDTH)), actions.max() + 1
-                wagers.merge_rows(pooled, actions, table)
-                evidence, at = wagers.excess_evidence(pooled, np.zeros(count, np.int64), np.arange(count))
-                action = codes.pairs.labels((actions == at).argmax(keepdims=True)).item()
-                bets.append((evidence, action, "in the log", pooled[at], self.rows))
-        if not bets:
-            return None
-        evidence, action, where, row, size = max(bets, key=lambda bet: bet[0])
-        if evidence - math.log(len(bets)) < ENOUGH_EVIDENCE:
-            return None
-        first = f"action {shown(action.to_list() if hasattr(action, 'to_list') else action)} {where}"
+    def _too_frequent(self, evidence: float, place: int, pair: int) -> Finding:
+        groups = self.groups[place]
+        pairs, group_of_pair, _ = groups.grouping
+        taken = np.flatnonzero(pairs == pair)
+        size = self.share[group_of_pair[pairs] == group_of_pair[pair]].sum()
+        action = self.rows["action"][taken[:1]].to_list()[0]
+        first = f"action {shown(action)} {self._where(groups, int(taken[len(taken) // 2]))}"
+        code, cause = self._cause(evidence)
         message = (
             f"{self.column} {_CANNOT}: actions are taken more often than they allow. Plainest is {first}, "
-            f"taken {counted(int(row[ROWS]), 'time')}: at its probabilities that takes about "
-            f"{row[INVERSE]:,.0f} decisions, but there were {size:,.0f}. The column may be shifted by a row "
-            f"or belong to another policy, or the log may be filtered by outcome. {_WAY_OUT}"
+            f"taken {(self.share / self.probs)[taken].sum() / size:.3g} times as often. {cause}"
         )
-        return Finding("too_frequent_action", message, first=first)
+        return Finding(code, message, first=first)
 
-    def _ratios(self) -> Iterator[Finding]:
-        for name, sums in zip(self.targets, self.draws.ratios, strict=True):
-            if wagers.ratio_evidence(sums) - math.log(len(self.targets)) >= ENOUGH_EVIDENCE:
-                message = (
-                    f"{name} / {self.column} averages {sums[0] / self.rows:.3g} a step, but true "
-                    "probabilities give at most 1. Each must be that of the action on its own row."
+    def _cause(self, evidence: float) -> tuple[str, str]:
+        """The reading of the column under which that evidence vanishes."""
+        for row in ("next", "previous"):
+            if self._frequency(_highest(self.rows[row].to_numpy()))[0] < evidence / 10 - 1:
+                cause = f"The column is shifted by a row: each action's probability is on the {row} row."
+                return "too_frequent_action", f"{cause} {_WAY_OUT}"
+        if self.decimals and self._frequency(bets.HIGHEST[bets.levels(self.probs)])[0] < evidence / 10:
+            return "rounded_probabilities", (
+                f"Rounding to {counted(self.decimals, 'decimal')} would do that, and it biases the values. "
+                "Log the probabilities in full, or work them out again from the policy."
+            )
+        return "too_frequent_action", (
+            "The column may be shifted by a row or belong to another policy, or the log may be filtered by "
+            f"outcome (name any sampling weights with --sample-weight). {_WAY_OUT}"
+        )
+
+    def _refuse_treatment_prob(self, evidence: float, weights_too_heavy: bool) -> None:
+        """Trials log the probability of one of two actions, whichever was taken."""
+        actions, probs = self.actions, self.probs
+        if actions is None or actions.max() != 1 or np.bincount(actions).min() < bets.FEWEST_DRAWS:
+            return
+        # Of two actions, the probabilities average ½, and at most one is above it.
+        highest, likelier = _highest(probs), bets.LOWEST[bets.levels(probs)] > 0.5
+        one_action = np.zeros_like(actions)
+        states = [bets.Grouping.of(g.group_of_pair[g.pair_of_row], one_action) for g, *_ in self.groups]
+        for bound in (2 * highest, np.where(likelier, highest, np.inf)):
+            evidence = max(evidence, bets.frequency_evidence(states, bound, self.share)[0])
+        if evidence < (math.log(20) if weights_too_heavy else ENOUGH_EVIDENCE):
+            return
+        # If the column is settled before the draw, each of its ranges is a group like any other.
+        by_column = bets.Grouping.of(_ranges(probs), actions)
+        for treated in (1, 0):
+            own = np.where(actions == treated, probs, 1 - probs)
+            # The scores of a greedy policy are above ½ too, but do not say which action it takes.
+            if own.min() <= 0 or (probs.min() >= 0.5 and self.share @ np.log(2 * own) < ENOUGH_EVIDENCE):
+                continue
+            if self._frequency(_highest(own), by_column)[0] < max(evidence / 20, math.log(20)):
+                action = shown(self.rows["action"].filter(actions == treated).to_list()[0])
+                way_out = f"Name it with {option('treatment_prob', self.column)}."
+                raise MclogError(
+                    f"{self.column} fits the log as the probability of action {action}, whichever action was "
+                    "taken, and not as that of the action on its row. "
+                    + (way_out if treated else "Give the other action's with --treatment-prob.")
                 )
-                yield Finding("ratio_above_one", message)
+
+    def _where(self, groups: _Groups, row: int) -> str:
+        state = {name.removeprefix(STATE): self.rows[name][row] for name in groups.columns}
+        if groups.ranges and None not in state.values():
+            return "where {} is near {:.2g}".format(*state.popitem())
+        return f"where {shown(state, 100)}" if state else "in the log"
+
+    def notes(self) -> Iterator[Note]:
+        if self.all_certain:
+            yield Note(
+                "no_exploration",
+                f"{self.column} is 1 on every row: the log says nothing of a policy that acts otherwise.",
+            )
+        elif self.groups:
+            (pairs, states, _), levels = self.groups[0].grouping, bets.levels(self.probs)
+            level = np.empty(len(states), np.int64)
+            level[pairs] = levels
+            steady = (np.bincount(pairs) >= STEADY_ROWS) & (np.bincount(pairs, levels != level[pairs]) == 0)
+            totals = np.bincount(states, bets.LOWEST[level] * steady)
+            if totals[state := totals.argmax()] > 1:
+                where = self._where(self.groups[0], int((self.states == state).argmax()))
+                yield Note(
+                    "probabilities_exceed_one",
+                    f"The actions' probabilities add up to {level @ (steady & (states == state)) / bets.LEVELS:.3g} "
+                    f"{where}. Either {self.column} is too high, or some actions were not on offer at every "
+                    "decision.",
+                )
+
+
+def _highest(probs: Floats) -> Floats:
+    """The most that each true probability may be, after harmless rounding."""
+    return np.minimum(bets.HIGHEST[bets.levels(np.nan_to_num(probs))], np.maximum(COARSE * probs, 1e-300))
+
+
+def _numbered(labels: pl.Series) -> Ints:
+    return (labels.rank("dense").fill_null(0) - (not labels.has_nulls())).cast(pl.Int64).to_numpy()
+
+
+def _ranges(values: Floats) -> Ints:
+    """Numbers for ranges with about as many values each."""
+    edges = np.sort(values)[np.arange(1, RANGES) * len(values) // RANGES]
+    return bets.numbered(edges.searchsorted(values, "right"))
+
+
+class ProbabilityTest:  # for the old analyses, until they go
+    def __init__(self, draws, codes, column, names):
+        from types import SimpleNamespace as N
+
+        self.test = test_propensities(
+            draws.sums, column, [N(name=n, from_column=n in draws.columns) for n in names]
+        )
+        self.problems, self.notes = lambda: self.test.problems, lambda: self.test.notes
+        self.summary = lambda faults: self.test.summary

@@ -56,7 +56,8 @@ def choose_target(log: Log, given: object) -> Choice | None:
             log.roles.require("state")
         name = getattr(given, "__name__", "<lambda>").replace("<lambda>", "the target function")
         _refuse_densities(log, name)
-        return Choice(name, Needs(states=True, actions=True), lambda view: FunctionTarget(name, given))
+        needs = Needs(states=True, actions=True)
+        return Choice(name, needs, lambda view: FunctionTarget(name, given, view.action_type))
     return choose_table(log, load_policy(given))
 
 

@@ -1,37 +1,26 @@
 """Policies that give their probability of each logged action: a column, a table, or a function."""
 
 import threading
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import polars as pl
 
-from mclog.compiled import Bools, Floats
+from mclog.compiled import Floats, Ints
 from mclog.errors import MclogError
-from mclog.log.batch import Batch
+from mclog.io.labels import canonical, loose
 from mclog.log.codes import CodedBatch, with_plain_text
+from mclog.log.episodes import ActionProbs as ActionProbs
+from mclog.log.episodes import Reader
 from mclog.policies.matching import in_type
 from mclog.policies.table import PolicyTable
 from mclog.stats.growth import grown
 from mclog.stats.weights import Scaled, from_logarithms, scaled
-from mclog.wording import listed, shown
-
-
-class ActionProbs(NamedTuple):
-    """A policy's probability of each row's action. Where `keep` holds, it acts as the logging policy did."""
-
-    values: Floats
-    logarithm: bool = False
-    keep: Bools | None = None
-
-    @np.errstate(all="ignore")
-    def logarithms(self) -> Floats:
-        return self.values if self.logarithm else np.log(self.values)
-
-    def probabilities(self) -> Floats:
-        return np.exp(self.values) if self.logarithm else self.values
+from mclog.wording import counted, listed, shown
 
 
 def ratios(target: ActionProbs, behavior: ActionProbs) -> Scaled:
@@ -46,13 +35,46 @@ def ratios(target: ActionProbs, behavior: ActionProbs) -> Scaled:
     return ratio
 
 
-# A reader serves the batches of one summary, in one thread, so it may remember that summary's codes.
-Reader = Callable[[CodedBatch], ActionProbs]
+@dataclass(frozen=True)
+class Target(ABC):
+    """π(a|s). Every kind answers for the logged actions, and some for any state and action too."""
+
+    name: str
+    # Whether it is known only through the log's own rows.
+    from_column: ClassVar[bool] = False
+    # Whether `settled` has anything to do.
+    needs_settling: ClassVar[bool] = False
+
+    @abstractmethod
+    def reader(self) -> Reader:
+        """A function from a batch to π(Aₜ|Sₜ)."""
+
+    def lookup(self, pairs: pl.DataFrame) -> ActionProbs | None:
+        """π(a|s) for each row of the state's columns and `action`, or None if the state does not tell."""
+        return None
+
+    def distribution(self, states: pl.DataFrame) -> pl.DataFrame | None:
+        """All that it may do in these states, or None if the state does not tell.
+
+        The columns are `state` (a row number in `states`), `action` and `prob`. An action is null if the
+        log's type cannot hold it. A state has no rows if the logging policy is kept there. A frame with no
+        columns is the one state 0.
+        """
+        return None
+
+    def settled(self, pairs: pl.DataFrame, log: str, missing_states: str) -> "Target":
+        """Itself, or a correction that needs another pass, now that all the log's pairs are known."""
+        return self
+
+
+def _numbered(states: pl.DataFrame) -> pl.DataFrame:
+    """The row number of each state, as the column `state`."""
+    return pl.DataFrame({"state": np.arange(states.height if states.width else 1)})
 
 
 @dataclass(frozen=True)
-class ColumnTarget:
-    name: str
+class ColumnTarget(Target):
+    from_column: ClassVar[bool] = True
     column: str  # of a batch
     logarithm: bool
 
@@ -61,98 +83,208 @@ class ColumnTarget:
 
 
 @dataclass(frozen=True)
-class TableTarget:
-    """A state that the table lacks keeps the logging policy. Whether it may is decided after the pass."""
+class TableTarget(Target):
+    """A state that the table lacks keeps the logging policy. Whether it may is settled after the pass."""
 
-    name: str
+    needs_settling: ClassVar[bool] = True
     table: PolicyTable
 
     def reader(self) -> Reader:
-        probabilities, keep, known = np.empty(0), np.empty(0, bool), 0
+        probs, keep, known = np.empty(0), np.empty(0, bool), 0
 
         def read(coded: CodedBatch) -> ActionProbs:
-            nonlocal probabilities, keep, known
+            nonlocal probs, keep, known
             pairs, count = coded.pairs, coded.codes.pairs.count
             if known < count:
-                found, kept = self.table.lookup(coded.codes.pair_labels(np.arange(known, count)))
-                probabilities, keep = grown(probabilities, count), grown(keep, count)
-                probabilities[known:count], keep[known:count] = np.nan_to_num(found), kept | np.isnan(found)
-                known = count
-            return ActionProbs(probabilities.take(pairs), keep=keep.take(pairs) if keep.any() else None)
+                new = self.lookup(coded.codes.pair_labels(np.arange(known, count)))
+                probs, keep = grown(probs, count), grown(keep, count)
+                probs[known:count], keep[known:count], known = new.values, new.keep, count
+            return ActionProbs(probs.take(pairs), keep=keep.take(pairs) if keep.any() else None)
 
         return read
 
+    def lookup(self, pairs: pl.DataFrame) -> ActionProbs:
+        found, kept = self.table.lookup(pairs)
+        return ActionProbs(np.nan_to_num(found), keep=kept | np.isnan(found))
+
+    def distribution(self, states: pl.DataFrame) -> pl.DataFrame:
+        key, rows = self.table.states, self.table.frame.filter(~pl.col("keep_behavior"), pl.col("prob") > 0)
+        if not key:
+            return _numbered(states).join(rows.select("action", "prob"), how="cross", maintain_order="left")
+        # No column of a state is called keep_behavior.
+        given = states.select(key).cast(rows[:0, key].schema).with_row_index("keep_behavior")
+        found = given.join(rows.drop("keep_behavior"), key, maintain_order="left_right")
+        return found.select(pl.col("keep_behavior").cast(pl.Int64).alias("state"), "action", "prob")
+
+    def settled(self, pairs: pl.DataFrame, log: str, missing_states: str) -> Target:
+        """A table's `Hit` means the log's `hit`, where only the whole log can show that to be unambiguous."""
+        table = self.table.spelled_like(pairs) if pl.String in pairs.dtypes else self.table
+        if not table.frame.equals(self.table.frame):
+            return replace(self, table=table)
+        if missing_states == "error" and (missing := np.isnan(table.lookup(pairs)[0])).any():
+            states = pairs.drop("action").filter(pl.Series(missing)).unique(maintain_order=True)
+            raise MclogError(
+                f"{self.name} lacks {counted(states.height, 'state')} that {log} visits (first: "
+                f"{shown(states.row(0, named=True))}). Add them, or keep the logging policy there with "
+                "--missing-states behavior."
+            )
+        return self
+
 
 @dataclass(frozen=True)
-class UniformTarget:
-    name: str
+class UniformTarget(Target):
+    """An equal choice among all the log's actions, or always the same one."""
+
     actions: pl.Series
 
     def reader(self) -> Reader:
-        return lambda coded: ActionProbs(np.full(coded.batch.steps, 1 / len(self.actions)))
+        return lambda coded: self.lookup(coded.batch.frame)
+
+    def lookup(self, pairs: pl.DataFrame) -> ActionProbs:
+        if len(self.actions) > 1:
+            return ActionProbs(np.full(pairs.height, 1 / len(self.actions)))
+        logged = pairs["action"]
+        return ActionProbs(logged.eq_missing(self.actions.cast(logged.dtype)).cast(pl.Float64).to_numpy())
+
+    def distribution(self, states: pl.DataFrame) -> pl.DataFrame:
+        choices = pl.DataFrame({"action": self.actions}).with_columns(prob=1 / len(self.actions))
+        return _numbered(states).join(choices, how="cross", maintain_order="left_right")
 
 
+# A function is given no more states than this at once.
+MOST_STATES = 10_000
 # A user's model need not be safe to call from two threads.
 _model_lock = threading.Lock()
 
 
+class _Answer(NamedTuple):
+    """In state i, action `actions[places[i, j]]` has the probability `probs[i, j]`."""
+
+    actions: pl.Series
+    places: Ints
+    probs: Floats
+    positional: bool = False  # the actions are only the numbers of an array's columns
+
+
 @dataclass(frozen=True)
-class FunctionTarget:
+class FunctionTarget(Target):
     """From a frame of states to a probability for each action, or to one action for each state."""
 
-    name: str
     function: Callable[[pl.DataFrame], Any]
+    action_type: pl.DataType
 
     def reader(self) -> Reader:
-        return lambda coded: ActionProbs(self._of_logged(coded.batch))
+        return lambda coded: self._of_logged(with_plain_text(coded.batch.states), coded.batch.frame["action"])
 
-    def _of_logged(self, batch: Batch) -> Floats:
-        logged = with_plain_text(batch.frame.select("action"))["action"]
-        actions, table = self.distribution(with_plain_text(batch.states), logged.dtype)
-        known = actions.is_not_null().arg_true()
-        places = logged.replace_strict(actions.gather(known), known, default=None).cast(pl.Int64)
-        found = table[np.arange(batch.steps), places.fill_null(0).to_numpy()]
-        return np.where(places.is_null().to_numpy(), 0.0, found)
+    def lookup(self, pairs: pl.DataFrame) -> ActionProbs | None:
+        return self._of_logged(pairs.drop("action"), pairs["action"])
 
-    def distribution(self, states: pl.DataFrame, dtype: pl.DataType) -> tuple[pl.Series, Floats]:
-        """The actions, in the log's type, and their probabilities, with a row for each state."""
-        with _model_lock:
-            answer = self.function(states)
-        try:
-            names, table = _columns(answer)
-        except (TypeError, ValueError, pl.exceptions.PolarsError) as error:
+    def distribution(self, states: pl.DataFrame, dtype: Any = None) -> Any:
+        parts = [
+            pl.DataFrame(
+                {
+                    "state": first + np.arange(len(probs)).repeat(probs.shape[1]),
+                    "action": actions.gather(places.ravel()),
+                    "prob": probs.ravel(),
+                }
+            ).filter(pl.col("prob") > 0)
+            for first, (actions, places, probs, _) in self._answers(states)
+        ]
+        rows = pl.concat(parts)
+        if dtype is not None:  # for the old analyses, until they go
+            actions = rows["action"].unique().sort()
+            table = np.zeros((states.height, len(actions)))
+            for state, action, prob in rows.iter_rows():
+                table[state, actions.to_list().index(action)] += prob
+            return actions, table
+        return rows
+
+    def _of_logged(self, states: pl.DataFrame, logged: pl.Series) -> ActionProbs:
+        logged, found = with_plain_text(logged.to_frame()).to_series(), []
+        for first, answer in self._answers(states):
+            taken, named = logged.slice(first, len(answer.probs)), answer.actions.drop_nulls().unique()
+            numbers = pl.int_range(len(named), eager=True)
+            own, given = (a.replace_strict(named, numbers, default=None) for a in (taken, answer.actions))
+            if own.has_nulls():
+                self._refuse_unnamed(taken.filter(own.is_null()).unique().sort(), answer)
+            same = given.fill_null(-1).to_numpy()[answer.places] == own.fill_null(-2).to_numpy()[:, None]
+            found.append((answer.probs * same).sum(axis=1))
+        return ActionProbs(np.concatenate(found))
+
+    def _refuse_unnamed(self, logged: pl.Series, answer: _Answer) -> None:
+        """A logged action that an answer never names has probability 0, which a slip must not earn."""
+        way_out = "Return a frame or a dict with a column of probabilities named after each action."
+        if answer.positional:
             raise MclogError(
-                f"{self.name} must give probabilities or actions, but gave {shown(answer)}."
-            ) from error
-        actions = in_type(names, dtype)
+                f"{self.name} gave {counted(len(answer.actions), 'column')} with no names, which stand for the "
+                f"actions 0 to {len(answer.actions) - 1}, but the log has {listed(logged.to_list(), 5)}. "
+                f"{way_out} For a fitted classifier, give the model itself as the target."
+            )
+        if logged.dtype == pl.String:
+            # As keys or moves, single letters in two cases are two actions.
+            named = answer.actions.drop_nulls()
+            alike = loose(logged).is_in(loose(named).implode()) & (loose(logged).str.len_chars() > 1)
+            if alike.any():
+                action = logged.filter(alike)
+                raise MclogError(
+                    f"{self.name} gave the action '{shown(named.filter(loose(named) == loose(action)[0])[0])}', "
+                    f"but the log has '{shown(action[0])}'. Spell them alike or, if they are two actions, "
+                    "give a probability for each."
+                )
+
+    def _answers(self, states: pl.DataFrame) -> Iterator[tuple[int, _Answer]]:
+        """Checked answers in the log's type, each with the number of its first state."""
+        for first in range(0, states.height, MOST_STATES):
+            part = states.slice(first, MOST_STATES)
+            with _model_lock:
+                given = self.function(part)
+            try:
+                answer = _read_answer(given, _classes(self.function))
+            except (TypeError, ValueError, pl.exceptions.PolarsError) as error:
+                raise MclogError(
+                    f"{self.name} must give probabilities or actions, but gave {shown(given)}."
+                ) from error
+            yield first, self._checked(answer, part)
+
+    def _checked(self, answer: _Answer, states: pl.DataFrame) -> _Answer:
+        names, probs = answer.actions, answer.probs
+        actions = canonical(in_type(names, self.action_type))
         if actions.null_count() == len(actions) or (names.dtype.is_float() and actions.has_nulls()):
             raise MclogError(
-                f"{self.name} gave the actions {listed(names, 5)}, but the log's are of type {dtype}. "
-                "Return a frame or a dict with a column of probabilities named after each action."
+                f"{self.name} gave the actions {listed(names, 5)}, but the log's are of type "
+                f"{self.action_type}. Return a frame or a dict with a column of probabilities named after "
+                "each action."
             )
-        if len(table) != states.height:
+        if len(probs) != states.height:
             raise MclogError(
-                f"{self.name} was given {states.height:,} states, but answered for {len(table):,}."
+                f"{self.name} was given {states.height:,} states, but answered for {len(probs):,}."
             )
-        totals = table.sum(axis=1)
-        if len(wrong := np.flatnonzero(~((np.abs(totals - 1) < 5e-3) & (table >= 0).all(axis=1)))):
+        totals = probs.sum(axis=1)
+        if len(wrong := np.flatnonzero(~((np.abs(totals - 1) < 5e-3) & (probs >= 0).all(axis=1)))):
             raise MclogError(
                 f"{self.name} must give probabilities in [0, 1] that sum to 1, but gave "
-                f"{listed(table[wrong[0]].tolist(), 8)} for {shown(states.row(int(wrong[0]), named=True))}."
+                f"{listed(probs[wrong[0]].tolist(), 8)} for {shown(states.row(int(wrong[0]), named=True))}."
             )
-        return actions, table / totals[:, None]
+        return answer._replace(actions=actions, probs=probs / totals[:, None])
 
 
-def _columns(answer: Any) -> tuple[pl.Series, Floats]:
-    if isinstance(answer, Mapping) or hasattr(answer, "columns"):
-        names = list(answer if isinstance(answer, Mapping) else answer.columns)
-        columns = np.broadcast_arrays(*(np.asarray(answer[name], float) for name in names))
-        return pl.Series([str(name) for name in names]), np.column_stack(columns)
-    array = np.asarray(answer)
-    if array.ndim == 2:
-        return pl.Series(range(array.shape[1])), array.astype(float)
-    actions, chosen = np.unique(array, return_inverse=True)
-    return pl.Series(actions.tolist()), (chosen.reshape(-1, 1) == np.arange(len(actions))).astype(float)
+def _classes(function: Any) -> Any:
+    """The actions of a classifier's columns, if the function is that classifier or one of its methods."""
+    while isinstance(function, partial):
+        function = function.func
+    return getattr(getattr(function, "__self__", function), "classes_", None)
 
 
-Target = ColumnTarget | TableTarget | UniformTarget | FunctionTarget
+def _read_answer(given: Any, classes: Any) -> _Answer:
+    # pandas numbers the columns of a bare array with a RangeIndex.
+    if isinstance(given, Mapping) or (hasattr(given, "columns") and not hasattr(given.columns, "step")):
+        names = list(given if isinstance(given, Mapping) else given.columns)
+        probs = np.column_stack(np.broadcast_arrays(*(np.asarray(given[name], float) for name in names)))
+        actions, positional = pl.Series([str(name) for name in names]), False
+    elif (array := np.asarray(given)).ndim == 2:
+        probs, positional = array.astype(float), classes is None
+        actions = pl.Series(range(probs.shape[1]) if positional else np.asarray(classes).tolist())
+    else:
+        chosen, places = np.unique(array, return_inverse=True)
+        return _Answer(pl.Series(chosen.tolist()), places.reshape(-1, 1), np.ones((places.size, 1)))
+    return _Answer(actions, np.broadcast_to(np.arange(len(actions)), probs.shape), probs, positional)

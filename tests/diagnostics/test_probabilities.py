@@ -8,7 +8,7 @@ import pytest
 from diagnostics import logs
 
 import mclog
-from mclog.diagnostics import wagers
+from mclog.diagnostics import bets
 
 
 def codes(log, **options):
@@ -34,12 +34,12 @@ def test_rounding_is_no_fault_however_long_the_log(decimals):
 
 def test_no_packing_bet_has_a_mean_above_one():
     """Exactly, for every policy of three actions on a grid, as logged in full or to two decimals."""
-    bets = np.array(list(wagers._packings()))
+    payoffs = np.array(list(bets.packings(np.arange(bets.LEVELS + 1))))
     for first, second in product(np.linspace(0, 1, 61), repeat=2):
         if first + second <= 1:
             policy = np.array([first, second, 1 - first - second]).clip(0)
             for logged in (policy, policy.round(2)):
-                assert (bets[:, np.rint(logged * wagers.LEVELS).astype(int)] @ policy).max() <= 1 + 1e-12
+                assert (payoffs[:, bets.levels(logged)] @ policy).max() <= 1 + 1e-12
 
 
 @pytest.mark.parametrize("by", [1, -1])

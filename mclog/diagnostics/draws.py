@@ -8,6 +8,7 @@ from mclog.log.episodes import Episodes
 class Draws:
     def __init__(self, targets):
         self.sums, self.columns = PropensitySums(targets), set()
+        self.by_range = {}
 
     def add(self, sweep):
         tally = sweep.tally

@@ -19,7 +19,8 @@ from mclog.errors import MclogError
 from mclog.log.bins import element, is_vector
 from mclog.log.codes import Recoding, with_plain_text
 from mclog.log.episodes import Episodes, ImportanceWeights
-from mclog.log.layout import ROW, STATE
+from mclog.log.layout import ROW, STATE, Needs
+from mclog.log.log import Log
 from mclog.log.stitching import detached
 from mclog.options import option
 from mclog.policies.targets import Target
@@ -43,6 +44,11 @@ STEADY_ROWS = 30
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 _CANNOT = "cannot be the probabilities that chose the actions"
 _WAY_OUT = "Log each action's probability as it is drawn."
+
+
+def propensity_needs(log: Log) -> Needs:
+    """What a pass must read for these tests."""
+    return Needs(states=log.has_states and not log.reading.get("density"))
 
 
 class DecisionSample:
@@ -191,8 +197,8 @@ def _excess(sums: WeightSums, target: Target, column: str, allowed: float, decim
     rounded = f", as when it is rounded to {counted(decimals, 'decimal')}" if decimals else ""
     own = f", or {target.name} is not the probability of the action on its own row" * target.from_column
     message = (
-        f"The weights of {target.name} average {mean} {unit}, but true probabilities give at most 1. If it was "
-        f"fitted on these episodes, score it on others. Otherwise {column} is too low{rounded}{own}."
+        f"The weights of {target.name} average {mean} {unit}, but true probabilities give at most 1. If it "
+        f"was fitted on these episodes, score it on others. Otherwise {column} is too low{rounded}{own}."
     )
     return Finding("ratio_above_one" if by_step else "impossible_probabilities", message)
 
@@ -224,7 +230,7 @@ class _ColumnTest:
         return next(on_grid, None)
 
     def common_factor(self) -> float:
-        """The true probability over the logged one, where a choice among k equals is logged as about 1 / k."""
+        """The true probability over the logged one, where each of k actions is logged as about 1 / k."""
         if self.actions is None or np.ptp(self.probs):
             return 1.0
         true, logged = 1 / (self.actions.max() + 1), self.probs[0]
@@ -260,8 +266,8 @@ class _ColumnTest:
         self._refuse_treatment_prob(max(too_few, too_frequent), weights_too_heavy)
         if too_few >= ENOUGH_EVIDENCE:
             message = (
-                f"{self.column} {_CANNOT}: they leave room for less likely actions, and those are taken far too "
-                f"seldom (the least probability in {counted(self.sample.rows, 'row')} is "
+                f"{self.column} {_CANNOT}: they leave room for less likely actions, and those are taken far "
+                f"too seldom (the least probability in {counted(self.sample.rows, 'row')} is "
                 f"{self.sample.smallest:.3g}). The policy may have acted greedily, or these may be a model's "
                 f"scores. {_WAY_OUT}"
             )
@@ -370,11 +376,11 @@ class _ColumnTest:
             totals = np.bincount(states, bets.LOWEST[level] * steady)
             if totals[state := totals.argmax()] > 1:
                 where = self._where(self.groups[0], int((self.states == state).argmax()))
+                total = level @ (steady & (states == state)) / bets.LEVELS
                 yield Note(
                     "probabilities_exceed_one",
-                    f"The actions' probabilities add up to {level @ (steady & (states == state)) / bets.LEVELS:.3g} "
-                    f"{where}. Either {self.column} is too high, or some actions were not on offer at every "
-                    "decision.",
+                    f"The actions' probabilities add up to {total:.3g} {where}. Either {self.column} is too "
+                    "high, or some actions were not on offer at every decision.",
                 )
 
 

@@ -216,8 +216,8 @@ class FunctionTarget(Target):
         way_out = "Return a frame or a dict with a column of probabilities named after each action."
         if answer.positional:
             raise MclogError(
-                f"{self.name} gave {counted(len(answer.actions), 'column')} with no names, which stand for the "
-                f"actions 0 to {len(answer.actions) - 1}, but the log has {listed(logged.to_list(), 5)}. "
+                f"{self.name} gave {counted(len(answer.actions), 'column')} with no names, which stand for "
+                f"the actions 0 to {len(answer.actions) - 1}, but the log has {listed(logged.to_list(), 5)}. "
                 f"{way_out} For a fitted classifier, give the model itself as the target."
             )
         if logged.dtype == pl.String:
@@ -226,8 +226,9 @@ class FunctionTarget(Target):
             alike = loose(logged).is_in(loose(named).implode()) & (loose(logged).str.len_chars() > 1)
             if alike.any():
                 action = logged.filter(alike)
+                given = named.filter(loose(named) == loose(action)[0])
                 raise MclogError(
-                    f"{self.name} gave the action '{shown(named.filter(loose(named) == loose(action)[0])[0])}', "
+                    f"{self.name} gave the action '{shown(given[0])}', "
                     f"but the log has '{shown(action[0])}'. Spell them alike or, if they are two actions, "
                     "give a probability for each."
                 )

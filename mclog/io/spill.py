@@ -24,7 +24,7 @@ class Spill:
     """Holds frames in memory up to `budget` bytes, and the rest in a temporary folder until it is closed."""
 
     def __init__(
-        self, budget: int = 200_000_000, compression: Literal["lz4", "uncompressed"] = "lz4"
+        self, budget: int = 200_000_000, compression: Literal["lz4", "uncompressed"] = "uncompressed"
     ) -> None:
         self._room, self._compression = budget, compression
         self._lock = threading.Lock()
@@ -40,12 +40,9 @@ class Spill:
                 self._room -= size
                 return FramePart(frame)
         packed = io.BytesIO()
-        # Parquet packs text several times quicker and smaller, but Arrow keeps every type as it is.
-        if is_parquet := set(frame.dtypes) == {pl.String()}:
-            numbered = pl.DataFrame({str(place): column for place, column in enumerate(frame)})
-            numbered.write_parquet(packed, compression=self._compression, statistics=False)
-        else:
-            frame.rechunk().write_ipc_stream(packed, compression=self._compression)
+        # Narrow integers save about as much room as compression would, in a tenth of the time.
+        narrow = {c.name: c.shrink_dtype() if c.dtype == pl.Int64 else c for c in frame}
+        pl.DataFrame(narrow).write_ipc_stream(packed, compression=self._compression)
         with _temporary_space(), self._lock:
             if self._closed:  # a task may outlive Ctrl-C, and nobody would remove its folder
                 raise ValueError("the spill is closed")
@@ -54,13 +51,13 @@ class Spill:
             )
             with (path := Path(self._folder.name, "frames")).open("ab") as file:
                 start, size = file.tell(), file.write(packed.getbuffer())
-        return _SpilledPart(path, start, size, frame.height, frame.columns, is_parquet)
+        return _SpilledPart(path, start, size, frame.height, frame.schema)
 
     def stage(self, frames: Iterable[pl.DataFrame], untyped: bool = False) -> list[Piece]:
-        """Keep all of a stream of frames. With `untyped`, their text is marked as still to be typed."""
+        """Keep all of a stream of frames. `untyped` says that they were parsed from text."""
         pieces = []
         for frame in regrouped(frames):
-            text = frozenset(name for name, dtype in frame.schema.items() if untyped and dtype == pl.String)
+            text = frozenset(column.name for column in frame if untyped and not column.dtype.is_nested())
             pieces.append(Piece(self.put(frame), frame.schema, text))
         return pieces
 
@@ -98,17 +95,15 @@ class _SpilledPart:
     start: int
     size: int
     rows: int
-    columns: list[str]
-    is_parquet: bool
+    schema: pl.Schema
 
     def frames(self, columns: Sequence[str] | None = None) -> Iterator[pl.DataFrame]:
         with _temporary_space(), self.path.open("rb") as file:
             file.seek(self.start)
             packed = file.read(self.size)
-        places = sorted(map(self.columns.index, columns or self.columns))
-        frame = (pl.read_parquet if self.is_parquet else pl.read_ipc_stream)(packed, columns=places)
-        frame.columns = [self.columns[place] for place in places]
-        yield from FramePart(frame).frames(columns)
+        names = columns or list(self.schema)
+        stored = pl.read_ipc_stream(packed, columns=sorted(map(list(self.schema).index, names)))
+        yield pl.DataFrame({name: stored[name].cast(self.schema[name]) for name in names})
 
     def __reduce__(self) -> tuple[type[FramePart], tuple[pl.DataFrame]]:
         # Another machine cannot see this one's temporary folder.

@@ -1,7 +1,8 @@
 """A policy as a table: read, matched to a log's states and actions, checked, and looked up."""
 
+import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
@@ -13,15 +14,38 @@ from numpy.typing import NDArray
 
 from mclog.errors import MclogError
 from mclog.io.dtypes import is_text, plain
+from mclog.io.labels import canonical, loose
 from mclog.io.output import write_tables
 from mclog.io.selection import folded
+from mclog.io.sheets import header_hint
 from mclog.io.source import open_source
-from mclog.policies.layout import RECORDED, Entries, bare_actions, entries
-from mclog.policies.matching import as_text, in_type, typed_out
-from mclog.policies.probabilities import rounding_slack
+from mclog.io.values import (
+    NOWHERE,
+    as_flags,
+    as_probabilities,
+    as_text,
+    fields,
+    in_type,
+    refuse_rounded,
+    typed_out,
+)
+from mclog.log.layout import state_name
 from mclog.wording import counted, listed, shown
 
+_RECORDED = ("learned_from", "bins")
+_STATE = ("state", "states", "obs", "observation", "observations")
+_ACTION = ("action", "actions")
+_PROB = (
+    *("prob", "probs", "probability", "probabilities", "proba", "p", "pi", "π", "target_prob"),
+    *("action_prob", "action_probability", "percent", "percentage", "pct", "%"),
+)
+_RESULTS = {"value", "ci_low", "ci_high", "visits", "mean_return", "ordinary", "weighted", "ess", "margin"}
+_ROW_NUMBERS = r"|index|unnamed: 0|__index_level_\d+__"
+_ACTION_HEADER = r"^(?:(?:p|pi|prob|probability|action)[ _:]+(.+)|(?:p|pi|prob)\((.+)\))$"
 _OWN_COLUMNS = ("action", "prob", "keep_behavior")
+# Half-precision softmax outputs miss 1 by the least; past the most, a row is likelier lost than rounded.
+_LEAST_SLACK = 0.001
+_MOST_SLACK = 0.04
 
 
 @dataclass(frozen=True)
@@ -43,7 +67,7 @@ class PolicyTable:
     def lookup(self, pairs: pl.DataFrame) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
         """π(a|s) and keep_behavior for each pair, in order: 0 for an absent action, NaN if the state is."""
         states, key = self.states, [*self.states, "action"]
-        found = pairs.select(pl.col(name).cast(self.frame.schema[name]) for name in key)
+        found = pl.DataFrame([canonical(pairs[name]).cast(self.frame.schema[name]) for name in key])
         found = found.join(self.frame.drop("keep_behavior"), on=key, how="left", maintain_order="left")
         if states:
             known = self.frame.select(*states, "keep_behavior").unique(states)
@@ -57,18 +81,18 @@ class PolicyTable:
     def spelled_like(self, labels: pl.DataFrame) -> "PolicyTable":
         """Respell text as in the like-named columns of `labels`, where it is only typed another way.
 
-        That is letter case, outer spaces, a full stop or Unicode's form. A value stays as it is where the log
-        has several such spellings, or the change would merge two rows.
+        That is letter case, a full stop or a ligature. A value stays as it is where the log has several
+        such spellings, or the change would merge two rows.
         """
         frame = self.frame
         for name in (*self.states, "action"):
             if name not in labels.columns or frame.schema[name] != pl.String:
                 continue
-            logged = labels[name].drop_nulls().unique().cast(pl.String)
+            logged = canonical(labels[name].drop_nulls().unique().cast(pl.String)).unique()
             if name == "action":
                 self._refuse_lookalikes(logged.sort())
-            logged = logged.filter(_bare(logged).is_unique())
-            respelled = _bare(frame[name]).replace_strict(_bare(logged), logged, default=frame[name])
+            logged = logged.filter(loose(logged).is_unique())
+            respelled = loose(frame[name]).replace_strict(loose(logged), logged, default=frame[name])
             key = pl.struct(*self.states, *(["action"] if name == "action" else []))
             keys = frame.with_columns(respelled).select(key=key, was=frame[name])
             merges = keys.select(pl.col("was").n_unique().over("key") > 1).to_series()
@@ -77,21 +101,17 @@ class PolicyTable:
 
     def _refuse_lookalikes(self, logged: pl.Series) -> None:
         """An action that the table never names has probability 0, which a slip of the pen must not earn."""
-        named, bare = self.frame["action"].drop_nulls().unique(), _bare(logged)
+        named, bare = self.frame["action"].drop_nulls().unique(), loose(logged)
         # As keys or moves, single letters in two cases are two actions.
-        alike = bare.is_duplicated() & bare.is_in(_bare(named).implode()) & (bare.str.len_chars() > 1)
+        alike = bare.is_duplicated() & bare.is_in(loose(named).implode()) & (bare.str.len_chars() > 1)
         doubtful = logged.filter((alike | (bare == "")) & ~logged.is_in(named.implode()))
         if len(doubtful):
-            others = logged.filter((bare == _bare(doubtful)[0]) & (logged != doubtful[0]))
+            others = logged.filter((bare == loose(doubtful)[0]) & (logged != doubtful[0]))
             beside = f" beside '{shown(others[0])}'" if len(others) else ""
             raise MclogError(
                 f"{self.name} never names the action '{shown(doubtful[0])}', which the log has{beside}. "
                 "Correct the log or, if it is an action of its own, give it a row, even with prob 0."
             )
-
-
-def _bare(text: pl.Series) -> pl.Series:
-    return text.str.normalize("NFKC").str.strip_chars().str.to_lowercase().str.replace(r"(\w)\.$", "${1}")
 
 
 @dataclass(frozen=True)
@@ -112,7 +132,7 @@ class PolicyFile:
         try:
             if clash := [name for name in states if name in _OWN_COLUMNS]:
                 raise MclogError(f"a state's column cannot be called {clash[0]}. Rename it in the log.")
-            written = entries(table, list(states), action_name)
+            written = _entries(table, list(states), action_name)
             return PolicyTable(self.name, _checked(written, states, action))
         except MclogError as error:
             raise MclogError(f"{self.name}: {error}") from error
@@ -149,7 +169,7 @@ def write_policy(frame: pl.DataFrame, path: str | PathLike[str]) -> None:
 
 
 def _recorded(table: pl.DataFrame) -> dict[str, str]:
-    notes = {folded(c.name): as_text(c.drop_nulls().unique()) for c in table if folded(c.name) in RECORDED}
+    notes = {folded(c.name): as_text(c.drop_nulls().unique()) for c in table if folded(c.name) in _RECORDED}
     return {name: values[0] for name, values in notes.items() if len(values) == 1}
 
 
@@ -174,7 +194,185 @@ def _from_dict(policy: Mapping[Any, Any]) -> PolicyFile:
     return PolicyFile("the policy", [], {}, table.drop("prob") if flat else table, flat)
 
 
-def _checked(written: Entries, states: pl.Schema, action: pl.DataType) -> pl.DataFrame:
+# Which column holds what: one row a pair (the long form), or one column an action (the wide form)
+
+
+@dataclass(frozen=True)
+class _Entries:
+    """A policy's cells in the long form, with states and actions still as they were written."""
+
+    states: list[pl.Series]
+    action: pl.Series
+    prob: pl.Series
+    keep_behavior: pl.Series
+    row: pl.Series  # of the table, from 1
+    if_repeated: str = ""  # what else in the table may explain a pair that comes twice
+    if_unsound: str = ""  # how the table was read, for when that reading fails
+    certain: bool = False  # there were no probabilities: one action a state
+
+
+class _Columns:
+    """The columns of a table that have no role yet."""
+
+    def __init__(self, table: pl.DataFrame) -> None:
+        self.free = {column.name: column for column in table}
+        self.present = f"The policy's columns are: {listed(table.columns)}.{header_hint(table.columns)}"
+
+    def take(self, names: Sequence[str]) -> pl.Series | None:
+        """The column with the first of the names; failing that, the only one with any of the others."""
+        if names[0] in self.free:
+            return self.free.pop(names[0])
+        for wanted in (names[:1], names[1:]):
+            keys = {_key(name) for name in wanted}
+            found = [name for name in self.free if _key(name) in keys]
+            if len(found) > 1:
+                raise MclogError(f"the columns {listed(found)} could each be {shown(names[0])}. Keep one.")
+            if found:
+                return self.free.pop(found[0])
+        return None
+
+    def unnest(self) -> None:
+        """Let the fields of each struct stand as columns too, plainly named and as `struct.field`."""
+        pending = [column for column in self.free.values() if isinstance(column.dtype, pl.Struct)]
+        while pending:
+            parent = pending.pop()
+            for inner in parent.struct.unnest():
+                path = f"{parent.name}.{inner.name}"
+                # The log puts state_ before a field whose own name a result table needs.
+                for name in (inner.name, path, f"state_{inner.name}"):
+                    self.free.setdefault(name, inner)
+                if isinstance(inner.dtype, pl.Struct):
+                    pending.append(inner.alias(path))
+
+
+def _key(name: str) -> str:
+    """`Probability (%)` is `probability`, and `Keep behavior` is `keep_behavior`."""
+    return re.sub(r"(?<=\w)[ _]*(%|\(%\)|\[%\])$", "", folded(name)).replace(" ", "_")
+
+
+def _entries(table: pl.DataFrame, states: list[str], action_name: str) -> _Entries:
+    """Find the roles in `table`, for a log with those state columns and that name for the action."""
+    columns = _Columns(pl.DataFrame([_named_as_in_log(column, states, table.columns) for column in table]))
+    keys = _state_columns(columns, states)
+    keep = columns.take(("keep_behavior", "keep_behaviour"))
+    keep = pl.repeat(False, table.height, eager=True) if keep is None else as_flags(keep).fill_null(False)
+    for name in _RECORDED:
+        if (note := columns.take((name,))) is not None and note.drop_nulls().n_unique() > 1:
+            raise MclogError(f"{name} must be the same on every row. Do not join two learned policies.")
+    action = columns.take((_ACTION[0], action_name, *_ACTION[1:]))
+    prob = columns.take(_PROB)
+    row = pl.int_range(1, table.height + 1, eager=True)
+    others = [c for n, c in columns.free.items() if not re.fullmatch(_ROW_NUMBERS, folded(n))]
+    others = [column for column in others if not column.dtype.is_nested()]
+    if prob is None:
+        _refuse_estimates(others, keys, action)
+    if action is None:
+        missing = f"there is no column {' or '.join(dict.fromkeys(['action', shown(action_name)]))}"
+        others = [column for column in others if _has_numbers(column)]
+        if prob is not None and _key(prob.name) not in ("p", "pi"):
+            raise MclogError(f"{missing}. {columns.present}")
+        others += [] if prob is None else [prob]
+        if len(others) < 2:
+            raise MclogError(f"{missing}, nor a column of probabilities for each action. {columns.present}")
+        reading = f" As {missing}, each of these was read as an action: {listed(c.name for c in others)}."
+        return _from_wide(_Entries(keys, row, row, keep, row, reading, reading), others)
+    unused = listed(column.name for column in others)
+    hint = f" These columns are no part of the log's state, and were not used: {unused}." if others else ""
+    if prob is not None:
+        return _Entries(keys, action, as_probabilities(prob), keep, row, hint)
+    _refuse_misnamed(others)
+    hint = f" To give a state several actions, add a column named prob.{hint}"
+    return _Entries(keys, action, pl.ones(table.height, eager=True), keep, row, hint, certain=True)
+
+
+def _named_as_in_log(column: pl.Series, states: list[str], present: list[str]) -> pl.Series:
+    """A log's state column `value` is `state_value` in its results, and a policy may use either name."""
+    name = state_name(column.name.strip())
+    is_own = column.name in ("action", "prob", "keep_behavior", *_RECORDED)
+    return column.alias(name) if name in states and name not in present and not is_own else column
+
+
+def _state_columns(columns: _Columns, states: list[str]) -> list[pl.Series]:
+    own = set(columns.free)
+    columns.unnest()
+    found = [columns.take((name,)) for name in states]
+    columns.free = {name: column for name, column in columns.free.items() if name in own}
+    if states and all(column is None for column in found) and (whole := columns.take(_STATE)) is not None:
+        if len(states) == 1:
+            return [whole]
+        parts = fields(whole, states)
+        if parts[states[0]].is_not_null().any():
+            return parts.get_columns()
+    if missing := [name for name, column in zip(states, found, strict=True) if column is None]:
+        raise MclogError(
+            f"the log's state needs a column for {listed(missing)}. {columns.present} "
+            "Rename one, or name the log's state with --state."
+        )
+    return [column for column in found if column is not None]
+
+
+def _has_numbers(column: pl.Series) -> bool:
+    if column.dtype != pl.String:
+        return column.dtype.is_numeric() or column.dtype == pl.Boolean
+    return bool(column.str.contains(r"^\P{L}*\d([eE][+-]?\d+)?\P{L}*$").any())
+
+
+def _from_wide(rows: _Entries, actions: list[pl.Series]) -> _Entries:
+    try:
+        # An empty cell is an action that the state lacks; the sum shows whether one was forgotten.
+        probs = [as_probabilities(column).fill_null(0.0) for column in actions]
+    except MclogError as error:
+        raise MclogError(f"{error}{rows.if_unsound}") from error
+    last, sums = probs[-1], pl.DataFrame(probs[:-1]).sum_horizontal()
+    if folded(last.name) in ("total", "sum") and ((last - sums).abs() <= 0.05 * sums).all():
+        probs.pop()
+    cells = pl.int_range(len(rows.row) * len(probs), eager=True)
+    row, column = cells // len(probs), cells % len(probs)
+    return _Entries(
+        states=[state.gather(row) for state in rows.states],
+        action=pl.Series("action", [prob.name.strip() for prob in probs]).gather(column),
+        prob=pl.concat([prob.alias("prob") for prob in probs]).gather(column * len(rows.row) + row),
+        keep_behavior=rows.keep_behavior.gather(row),
+        row=rows.row.gather(row),
+        if_repeated=rows.if_repeated,
+        if_unsound=rows.if_unsound,
+    )
+
+
+def _refuse_estimates(others: list[pl.Series], states: list[pl.Series], action: pl.Series | None) -> None:
+    """Scoring a table's greedy actions on the log that gave the table would flatter them."""
+    if not {"visits", "mean_return"} <= {folded(column.name) for column in others}:
+        return
+    if action is None or not states or pl.DataFrame(states).is_duplicated().any():
+        raise MclogError(
+            "this is a table of estimates, as --states-out and --actions-out write, not a policy. To act on "
+            "its best actions, use mclog improve, which writes a policy and scores it on held-out episodes."
+        )
+
+
+def _refuse_misnamed(others: list[pl.Series]) -> None:
+    """With no `prob`, each listed action is certain: that must not hide probabilities under another name."""
+    for column in others:
+        name = folded(column.name)
+        if name in _RESULTS | {"q", "q_value", "v"} or not _has_numbers(column) or column.dtype == pl.Boolean:
+            continue
+        if column.dtype == pl.String:
+            column = column.filter(~column.str.contains(r"\p{L}{2}"))
+        try:
+            numbers = as_probabilities(column).drop_nulls()
+        except MclogError:
+            continue
+        if numbers.is_between(0, 100).all() and not (numbers == 1).all():
+            raise MclogError(
+                f"there is no column prob, but {shown(column.name)} could hold probabilities. "
+                "Name it prob if it does, and remove it if it does not."
+            )
+
+
+# Matching the cells to the log's types, and checking them
+
+
+def _checked(written: _Entries, states: pl.Schema, action: pl.DataType) -> pl.DataFrame:
     for column in (*written.states, written.action, written.prob):
         if column.has_nulls():
             rows = written.row.filter(column.is_null()).unique().sort()
@@ -187,7 +385,9 @@ def _checked(written: Entries, states: pl.Schema, action: pl.DataType) -> pl.Dat
         for column, (name, dtype) in zip(written.states, states.items(), strict=True)
     ]
     # Headers such as p_0 can only be decoration when the log's actions are numbers.
-    spelled = bare_actions(written.action) if written.if_unsound and action.is_numeric() else written.action
+    spelled = written.action
+    if written.if_unsound and action.is_numeric():
+        spelled = spelled.str.replace(f"(?i){_ACTION_HEADER}", "$1$2")
     cells = pl.DataFrame(
         {
             "state": pl.DataFrame(keys).to_struct() if keys else pl.zeros(len(spelled), eager=True),
@@ -208,7 +408,9 @@ def _checked(written: Entries, states: pl.Schema, action: pl.DataType) -> pl.Dat
 
 
 def _matched(column: pl.Series, dtype: pl.DataType, hint: str) -> pl.Series:
-    values = in_type(column, dtype)
+    if column.dtype == pl.String and not dtype.is_float():
+        refuse_rounded(column, NOWHERE, is_id=False)
+    values = in_type(canonical(column), dtype)
     if values.null_count() == len(values):
         raise MclogError(
             f"no value of {shown(column.name)} ({listed(as_text(column).unique(maintain_order=True), 5)}) "
@@ -222,7 +424,7 @@ def _place(cell: dict[str, Any]) -> str:
     return f"{shown(state)}, row {cell['row']:,}" if isinstance(state, dict) else f"row {cell['row']:,}"
 
 
-def _refuse_repeats(cells: pl.DataFrame, written: Entries) -> None:
+def _refuse_repeats(cells: pl.DataFrame, written: _Entries) -> None:
     # Without probabilities a state has one row, whatever its action.
     unmatched = pl.when(pl.col("action").is_null()).then("spelled")
     key = pl.struct("state") if written.certain else pl.struct("state", "action", unmatched)
@@ -242,7 +444,7 @@ def _refuse_repeats(cells: pl.DataFrame, written: Entries) -> None:
         )
 
 
-def _normalised(cells: pl.DataFrame, written: Entries) -> pl.DataFrame:
+def _normalised(cells: pl.DataFrame, written: _Entries) -> pl.DataFrame:
     prob = pl.col("prob")
     cells = cells.with_columns(group=pl.col("row").first().over("state"))
     # A running sum adds in row order, so the digits are the same on every run.
@@ -256,7 +458,7 @@ def _normalised(cells: pl.DataFrame, written: Entries) -> pl.DataFrame:
             f"{_place(first)}, action {shown(first['spelled'])}, value {shown(first['prob'])})."
             f"{written.if_unsound}"
         )
-    unsound = cells.filter((pl.col("total") / whole - 1).abs() > rounding_slack(prob / whole, "group"))
+    unsound = cells.filter((pl.col("total") / whole - 1).abs() > _rounding_slack(prob / whole, "group"))
     if unsound.height:
         first = unsound.row(0, named=True)
         raise MclogError(
@@ -265,3 +467,15 @@ def _normalised(cells: pl.DataFrame, written: Entries) -> pl.DataFrame:
             f"{shown(first['total'])}). Add any missing action, or give more digits.{written.if_unsound}"
         )
     return cells.with_columns(prob / pl.col("total"))
+
+
+def _rounding_slack(prob: pl.Expr, state: str) -> pl.Expr:
+    """How far a state's sum may be from 1: half a unit of its last decimal place for each entry.
+
+    The last place is the second at the coarsest, so 0.33 three times passes and 0.5 + 0.4 does not.
+    """
+    unit = pl.lit(0.0)
+    for places in (4, 3, 2):
+        rounded = ((prob - prob.round(places)).abs() < 1e-7).all().over(state)
+        unit = pl.when(rounded).then(10.0**-places).otherwise(unit)
+    return (unit / 2 * (prob > 0).sum().over(state)).clip(_LEAST_SLACK, _MOST_SLACK) + 1e-6

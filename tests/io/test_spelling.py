@@ -8,7 +8,7 @@ import pytest
 
 from mclog.errors import MclogError
 from mclog.io.source import read_table
-from mclog.io.spelling import NOWHERE, as_flags, as_numbers, label_type, read_labels
+from mclog.io.values import NOWHERE, as_flags, as_numbers, label_type, read_labels
 
 
 def cells(*values):
@@ -153,3 +153,29 @@ def test_times_of_day_and_counters():
 def test_doubtful_times_are_refused(given, message):
     with pytest.raises(MclogError, match=message):
         times(*given)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "2024-01-31T19:35:00+05:30",
+        "2024-01-31 19:35+0530",
+        "31/01/2024 7:35 PM +05:30",
+        "20240131T193500+05:30",
+        "2024-01-31 19:35:00 +0530 IST",
+        "2024-01-31T19:35:00+05:30[Asia/Kolkata]",
+        "Wed Jan 31 2024 19:35:00 GMT+0530 (India Standard Time)",
+        "2024年1月31日 19:35 UTC+05:30",
+    ],
+)
+def test_a_zone_with_minutes(tmp_path, text):
+    cells(text).to_frame().with_columns(y=1).write_csv(tmp_path / "t.csv")
+    read = read_table(tmp_path / "t.csv", {"x": "time"})["x"].to_list()
+    assert read == times(text) == [datetime(2024, 1, 31, 14, 5, tzinfo=UTC)]
+
+
+@pytest.mark.parametrize("text", ["9999-01-31 10:00:00", "Jan 2024", "Monday"])
+def test_a_time_that_is_partial_or_out_of_reach_is_refused(tmp_path, text):
+    cells(text).to_frame().with_columns(y=1).write_csv(tmp_path / "t.csv")
+    with pytest.raises(MclogError, match="not a time"):
+        read_table(tmp_path / "t.csv", {"x": "time"})

@@ -10,6 +10,7 @@ import xlsxwriter
 
 from mclog.errors import MclogError
 from mclog.io import lines
+from mclog.io.sheets import header_hint
 from mclog.io.source import open_source, read_table
 
 CLEAN = "state,action,prob\ncafé,go,0.25\ncafé,stop,0.75\nlow stock,go,1\n"
@@ -168,3 +169,96 @@ def test_two_sheets_of_data_are_not_chosen_between(tmp_path):
             pl.DataFrame({"a": [1], "b": [2]}).write_excel(book, name)
     with pytest.raises(MclogError, match=r"several sheets \(May, June\)"):
         read_table(tmp_path / "t.xlsx")
+
+
+@pytest.mark.parametrize("size", [12, 1 << 20])
+@pytest.mark.parametrize(
+    ("kind", "first", "last", "expected"),
+    [
+        ("label", "7", "007", ["7", "007"]),
+        ("label", "7", "+7", ["7", "+7"]),
+        ("label", "7", "7.0", [7, 7]),
+        ("label", "7", "7.5", [7, 7.5]),
+        ("label", "a", " a ", ["a", "a"]),
+        ("id", "9007199254740993", "2.0", [2**53 + 1, 2]),
+        ("number", "1.250", "0,5", [1250, 0.5]),
+        ("number", "0.5", "1,250", [0.5, 1250]),
+        ("number", "1", "0.5", [1, 0.5]),
+        ("flag", "0", "yes", [False, True]),
+        ("time", "1", "2.0", [1, 2]),
+        ("time", "1", "2.5", [1, 2.5]),
+        ("time", "2024-01-31 00:00:00", "1 Feb 2024", [datetime(2024, 1, 31), datetime(2024, 2, 1)]),
+    ],
+)
+def test_a_late_cell_counts_as_much_as_an_early_one(tmp_path, monkeypatch, size, kind, first, last, expected):
+    monkeypatch.setattr(lines, "BLOCK_BYTES", size)
+    path = saved(tmp_path, "a;b\n" + f"{first};x\n" * 6 + f"{last};x\n")
+    assert read_table(path, {"a": kind})["a"].to_list() == expected[:1] * 6 + expected[1:]
+
+
+def test_a_short_row_and_a_long_one_do_not_cancel_out(tmp_path):
+    with (
+        open_source(saved(tmp_path, "a,b,c\n1,2,3\n1,2,3\n4,5\n6,7,8,9\n")) as source,
+        pytest.raises(MclogError, match="row 3 has 2 cells"),
+    ):
+        source.select({"a": "number"})
+
+
+def test_keys_and_fields_that_appear_late_in_json_lines(tmp_path, monkeypatch):
+    monkeypatch.setattr(lines, "BLOCK_BYTES", 64)
+    records = [{"s": {"x": 1, "end": 0}}] * 12 + [{"s": {"x": 2, "end": 0, "y": "b"}, "end": True}]
+    table = read_table(saved(tmp_path, "\n".join(map(json.dumps, records)), "t.jsonl"))
+    assert table[[0, -1]].rows() == [
+        ({"x": 1, "end": 0, "y": None}, None),
+        ({"x": 2, "end": 0, "y": "b"}, True),
+    ]
+
+
+SALES = "day,offer,reward\n1,a,1.5\n2,b,2\n3,a,4\n"
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        "Total,,7.5",
+        "Grand Total,,7.5\n,,",
+        ",Sum:,7.5",
+        "Average,,2.5",
+        "Total,,7.5\nMean,,2.5",
+        "Summe,3,7.5",
+        ",,7.5",
+    ],
+)
+def test_a_row_of_totals_is_not_data(tmp_path, row):
+    path = saved(tmp_path, f"{SALES}{row}\n")
+    with open_source(path) as source, pytest.raises(MclogError, match=r"t\.csv: row 4 .* sums up"):
+        source.select({"reward": "number"})
+    with xlsxwriter.Workbook(tmp_path / "t.xlsx") as book:
+        sheet = book.add_worksheet()
+        for number, line in enumerate(path.read_text().splitlines()):
+            sheet.write_row(number, 0, line.split(","))
+    with pytest.raises(MclogError, match=r"t\.xlsx: row 4 .* sums up"):
+        read_table(tmp_path / "t.xlsx")
+
+
+@pytest.mark.parametrize("row", ["4,average,3", "4,total,1\n5,total,8.5", "4,,2"])
+def test_a_last_row_that_only_resembles_totals_is_data(tmp_path, row):
+    assert len(read_table(saved(tmp_path, f"{SALES}{row}\n"))) == 4 + row.count("\n")
+
+
+@pytest.mark.parametrize(
+    ("kind", "cell"), [("id", "9.87654E+14"), ("id", "9,9E+18"), ("id", "9.87e+17"), ("label", "9.87654E+11")]
+)
+def test_long_numbers_that_a_spreadsheet_rounded_are_refused(tmp_path, kind, cell):
+    path = saved(tmp_path, f"a;b\n12;1\n{cell};1\n")
+    with pytest.raises(MclogError, match=r"column a, row 2: .* has been rounded"):
+        read_table(path, {"a": kind})
+    assert read_table(path, {"a": "number"})["a"][1] == float(cell.replace(",", "."))
+
+
+@pytest.mark.parametrize(
+    ("text", "hinted"), [("3 0 1\n4 1 0\n", True), ("a,go,0.5\nb,go,1\n", True), (CLEAN, False)]
+)
+def test_a_missing_header_is_recognised(tmp_path, text, hinted):
+    with open_source(saved(tmp_path, text)) as source:
+        assert ("no header" in header_hint(source.columns)) == hinted

@@ -9,7 +9,7 @@ from polars.testing import assert_frame_equal
 
 import mclog
 from mclog.errors import MclogError
-from mclog.policies.matching import in_type
+from mclog.io.values import in_type
 from mclog.policies.table import load_policy, write_policy
 
 FORMATS = ["parquet", "csv", "tsv", "jsonl", "arrow", "xlsx"]
@@ -28,7 +28,7 @@ HOSTILE = [
     "a\nb",
     'a"b',
 ]
-HOSTILE += ["", " a", "a ", "a", "NA", "null", "-", "@x", "#x", "é", "1e3", "2024-01-02", "_x0041_"]
+HOSTILE += ["", " xo", "xo ", "xo", "NA", "null", "-", "@x", "#x", "é", "1e3", "2024-01-02", "_x0041_"]
 
 
 @pytest.mark.parametrize(
@@ -128,3 +128,10 @@ def test_durations_read_back(suffix, tmp_path):
     log = pl.DataFrame({"state": waits, "action": waits.reverse(), "reward": range(5), "propensity": 1.0})
     mclog.improve(log, bandit=True, holdout=0, output=(path := tmp_path / f"policy.{suffix}"))
     assert mclog.estimate(log, bandit=True, target=path, in_sample=True).target.ess == 5
+
+
+@pytest.mark.parametrize("suffix", FORMATS)
+def test_maps_read_back(tmp_path, suffix):
+    stock = pl.Series("stock", [{"a": 1, "b": 2}, {}], pl.Map(pl.String, pl.Int64))
+    order = pl.Series([{"7": 0.5}, {"8": 1.0, "9": 2.0}], dtype=pl.Map(pl.String, pl.Float64))
+    assert_reads_back(stock.to_frame(), order, tmp_path / f"policy.{suffix}")

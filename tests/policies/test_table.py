@@ -206,7 +206,7 @@ def test_respelling_sees_through_unicode_forms_and_a_full_stop():
     assert rows(policy.spelled_like(logged)) == [("café", "hit", 1), ("b", "stick", 1)]
 
 
-@pytest.mark.parametrize("slip", ["Hit", "hit ", "hit.", "ｈｉｔ", ""])
+@pytest.mark.parametrize("slip", ["Hit", "hit.", "ｈｉｔ", ""])
 def test_a_logged_lookalike_of_an_action_gets_no_probability_unasked(slip):
     logged = pl.DataFrame({"state": "a", "action": ["hit", slip]})
     with pytest.raises(MclogError, match=f"never names the action '{slip}'"):
@@ -248,3 +248,22 @@ def test_a_pandas_series_is_a_dict():
     assert load_policy(series).table.rows() == [("A", "go"), ("B", "stop")]
     with pytest.raises(MclogError, match="has A more than once"):
         load_policy(series.rename({"B": "A"}))
+
+
+def test_labels_that_look_alike_are_one_label(typed):
+    policy = typed("state,action,prob|cafe\u0301,go  on,0.5|café\u200b,hold\u00a0on,0.5")
+    assert rows(policy) == [("café", "go on", 0.5), ("café", "hold on", 0.5)]
+    assert policy.lookup(pl.DataFrame({"state": ["café "], "action": ["go on\u200b"]}))[0].tolist() == [0.5]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("action,prob|a,0.25|b,0.75|Total,1", r"row 3 \(Total, 1\) sums up"),
+        ("state,go,stop|A,1,0|B,0.5,0.5|Average,0.75,0.25", "row 3 .* sums up"),
+        ("state,action,prob|A,4.56789E+11,1", "has been rounded"),
+    ],
+)
+def test_what_a_spreadsheet_did_to_a_policy_is_named(typed, text, message):
+    with pytest.raises(MclogError, match=message):
+        typed(text)

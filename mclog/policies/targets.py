@@ -16,7 +16,7 @@ from mclog.io.labels import canonical, loose
 from mclog.log.codes import CodedBatch, with_plain_text
 from mclog.log.episodes import ActionProbs as ActionProbs
 from mclog.log.episodes import Reader
-from mclog.policies.matching import in_type
+from mclog.io.values import in_type
 from mclog.policies.table import PolicyTable
 from mclog.stats.growth import grown
 from mclog.stats.weights import Scaled, from_logarithms, scaled

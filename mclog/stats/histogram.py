@@ -1,29 +1,47 @@
-"""A mergeable histogram whose bins depend on the values alone, not on the order in which they came."""
+"""A mergeable, weighted histogram whose bins depend on the values alone, not on their order."""
 
 import math
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from mclog.compiled import Floats, Ints, kernel
+from mclog.compiled import Floats, Ints, kernel, read_only
+from mclog.stats.codebook import Codebook
 from mclog.stats.weights import FAR, Scaled
 
-BINS = 2048
 _NO_MASS = np.empty(0)
+_EMPTY_BIN = np.array([np.inf, -np.inf, 0, 0, 0])
 
 
 class Bins(NamedTuple):
-    """The occupied bins, in rising order: the least and greatest value, how many, and their weight."""
+    """The occupied bins, in rising order: the least and greatest value, how many, Σ w, and Σ w · value."""
 
     low: Floats
     high: Floats
     size: Floats
     mass: Floats
+    total: Floats
 
-    def quantile(self, share: float) -> float:
-        """Exact where no bin holds two values, and else within a bin's width."""
-        place = int(np.cumsum(self.size).searchsorted(share * self.size.sum()))
-        return float(self.high[place])
+    def _reach(self, probability: float) -> tuple[int, float]:
+        """The bin in which the weight reaches this probability, and how much of that bin it takes."""
+        held = np.cumsum(self.mass)
+        at = int(held.searchsorted(held[-1] * probability * (1 - 1e-11)))
+        return at, min(1.0, 1 - (held[at] - held[-1] * probability) / self.mass[at])
+
+    def quantile(self, probability: float) -> float:
+        """The least g with F(g) = Σ w [value ≤ g] / Σ w ≥ probability. Within a bin, F rises evenly."""
+        if not self.mass.any():
+            return np.nan
+        at, part = self._reach(probability)
+        return float(self.low[at] + part * (self.high[at] - self.low[at]))
+
+    def cvar(self, probability: float) -> float:
+        """The mean of the lowest values that make up this probability."""
+        if not self.mass.any():
+            return np.nan
+        at, _ = self._reach(probability)
+        last = self.total[at] / self.mass[at]
+        return float(last + (self.total - last * self.mass)[:at].sum() / self.mass.sum() / probability)
 
     def ranges(self, most: int) -> tuple[Ints, Floats, Floats]:
         """Each bin's place among about `most` ranges, and their ends. A few single values stay as they are.
@@ -33,10 +51,12 @@ class Bins(NamedTuple):
         spaced = self.high[-1] - self.low[0] <= most * np.diff(self.low).min(initial=np.inf)
         if (spaced or len(self.low) <= most / 4) and (self.low == self.high).all():
             return np.arange(len(self.low)), self.low, self.high
-        first, last = self.quantile(0.001), self.quantile(0.999)
+        counts = self._replace(mass=self.size)
+        first, last = counts.quantile(0.001), counts.quantile(0.999)
         if first == last or self.high[-1] - self.low[0] < 2 * (last - first):
             first, last = self.low[0], self.high[-1]
-        width = max(last / most - first / most, (self.high - self.low).max())
+        inner = (self.high >= first) & (self.low <= last)
+        width = max(last / most - first / most, (self.high - self.low)[inner].max())
         width = 2.0 ** math.ceil(math.log2(width))
         if (self.low % 1 == 0).all():
             width = max(width, 1.0)
@@ -49,70 +69,79 @@ class Bins(NamedTuple):
 
 
 @kernel
-def _fill(table: Floats, values: Floats, mass: Floats, per_unit: float, origin: float) -> None:
+def _fill(table: Floats, codes: Ints, values: Floats, mass: Floats, unit: float) -> None:
     for i in range(len(values)):
-        value = values[i]
-        at = int(np.floor(value * per_unit) - origin)
+        at, value, w = codes[i], values[i], mass[i] * unit if len(mass) else unit
         table[at, 0] = min(table[at, 0], value)
         table[at, 1] = max(table[at, 1], value)
         table[at, 2] += 1
-        table[at, 3] += mass[i] if len(mass) else 0.0
+        table[at, 3] += w
+        table[at, 4] += w * value
 
 
-def _blank() -> Floats:
-    return np.tile([np.inf, -np.inf, 0.0, 0.0], (BINS, 1))
+def _keys(values: Floats, dropped_bits: int) -> Ints:
+    """Integers in the same order as the values. Without their last bits, they number intervals [a, b)."""
+    return (np.abs(values).view(np.int64) * np.sign(values).astype(np.int64)) >> dropped_bits
 
 
 class Histogram:
-    """A bin's width is a power of two, so that wider bins are unions of narrower ones.
+    """A bin for each distinct value. Past `most_bins`, values that differ only in their last bits share one.
 
     Masses are kept in units of 2^scale. Values that are not finite are left out.
     """
 
-    def __init__(self) -> None:
-        self.table, self.low, self.high = _blank(), math.inf, -math.inf
-        self.per_unit, self.origin, self.scale = 1.0, 0.0, -(2**62)
+    def __init__(self, most_bins: int = 4096) -> None:
+        self.most_bins, self.dropped_bits, self.scale = most_bins, 0, -(2**62)
+        self.book, self.table = Codebook(), np.empty((0, len(_EMPTY_BIN)))
 
     def add(self, values: Floats, mass: Floats = _NO_MASS, scale: int = 0) -> None:
-        if not len(values):
-            return
-        low, high = float(values.min()), float(values.max())
-        if not (math.isfinite(low) and math.isfinite(high)):
-            finite = np.isfinite(values)
-            return self.add(values[finite], mass[finite] if len(mass) else mass, scale)
-        self._cover(low, high)
-        _fill(self.table, values, self._in_units(mass, scale), self.per_unit, self.origin)
+        """With no `mass`, each value weighs 1."""
+        if not (finite := np.isfinite(values)).all():
+            values, mass = values[finite], mass[finite] if len(mass) else mass
+        unit = self._unit(scale, not len(mass) or mass.any())
+        # A short first stretch mostly shows how wide the bins must be, which spares the rest much work.
+        first = 0 if len(self.table) else 2 * self.most_bins
+        for part in (slice(first), slice(first, None)):
+            codes = self._codes(values[part])
+            _fill(self.table, codes, read_only(values[part]), read_only(mass[part]), unit)
+            self._widen(self.dropped_bits)
 
     def merge(self, other: Self) -> None:
-        if other.low <= other.high:
-            self._cover(other.low, other.high)
-            bins = other.bins()
-            self._deal(bins._replace(mass=self._in_units(bins.mass, other.scale)))
+        unit = self._unit(other.scale, other.table[:, 3].any())
+        self._widen(other.dropped_bits)
+        self._deal(other.table * [1, 1, 1, unit, unit])
+        self._widen(self.dropped_bits)
 
     def bins(self) -> Bins:
-        return Bins(*self.table[self.table[:, 2] > 0].T)
+        return Bins(*self.table[self.table[:, 0].argsort()].T)
 
-    def _in_units(self, mass: Floats, scale: int) -> Floats:
-        if scale > self.scale and mass.any():
-            self.table[:, 3] *= 2.0 ** -min(scale - self.scale, FAR)
+    def _unit(self, scale: int, has_mass: bool) -> float:
+        """2^scale in this histogram's units, which first grow to it if there is such mass to add."""
+        if has_mass and scale > self.scale:
+            self.table[:, 3:] *= 2.0 ** -min(scale - self.scale, FAR)
             self.scale = scale
-        return mass if scale >= self.scale else mass * 2.0 ** -min(self.scale - scale, FAR)
+        return 2.0 ** -min(abs(self.scale - scale), FAR)
 
-    def _cover(self, low: float, high: float) -> None:
-        if self.low <= low and high <= self.high:
-            return
-        self.low, self.high = low, high = min(self.low, low), max(self.high, high)
-        # No bin is narrower than the values' own precision, so that bin numbers are exact.
-        width = max(high / (BINS - 2) - low / (BINS - 2), max(-low, high) * 2.0**-50, 2.0**-1000)
-        self.per_unit = 2.0 ** -math.frexp(width)[1]
-        self.origin = float(math.floor(low * self.per_unit))
-        bins, self.table = self.bins(), _blank()
-        self._deal(bins)
+    def _codes(self, values: Floats) -> Ints:
+        """Each value's bin, which is made if it is new."""
+        codes, new = self.book.encode(np.empty(0, np.int64), _keys(values, self.dropped_bits))
+        if len(new):
+            self.table = np.concatenate([self.table, np.tile(_EMPTY_BIN, (len(new), 1))])
+        return codes
 
-    def _deal(self, bins: Bins) -> None:
-        places = (np.floor(bins.low * self.per_unit) - self.origin).astype(np.int64)
-        for column, combine in enumerate((np.minimum, np.maximum, np.add, np.add)):
-            combine.at(self.table[:, column], places, bins[column])
+    def _deal(self, bins: Floats) -> None:
+        codes = self._codes(bins[:, 0])
+        for column, combine in enumerate((np.minimum, np.maximum, np.add, np.add, np.add)):
+            combine.at(self.table[:, column], codes, bins[:, column])
+
+    def _widen(self, bits: int) -> None:
+        """Drop at least so many bits, and as many as it takes to leave `most_bins`."""
+        if bits > self.dropped_bits or len(self.table) > self.most_bins:
+            bits, keys = max(bits, self.dropped_bits), np.sort(_keys(self.table[:, 0], 0))
+            while np.count_nonzero(np.diff(keys >> bits)) >= self.most_bins:
+                bits += 1
+            bins, self.table, self.book, self.dropped_bits = self.table, self.table[:0], Codebook(), bits
+            self._deal(bins)
 
 
 @np.errstate(all="ignore")

@@ -13,10 +13,10 @@ import polars as pl
 from mclog.compiled import Floats, Ints
 from mclog.errors import MclogError
 from mclog.io.labels import canonical, loose
+from mclog.io.values import in_type
 from mclog.log.codes import CodedBatch, with_plain_text
 from mclog.log.episodes import ActionProbs as ActionProbs
 from mclog.log.episodes import Reader
-from mclog.io.values import in_type
 from mclog.policies.table import PolicyTable
 from mclog.stats.growth import grown
 from mclog.stats.weights import Scaled, from_logarithms, scaled

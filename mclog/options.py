@@ -24,12 +24,24 @@ class Reading(TypedDict, total=False):
     time: Annotated[str | None, Help("Order an episode's rows by this, and set any step column aside.")]
     state: Annotated[str | Sequence[str] | None, Help("The state; several columns as a,b,c.")]
     action: Annotated[str | None, Help("The action.")]
-    reward: Annotated[str | None, Help("The reward that followed the action.")]
+    reward: Annotated[
+        str | Sequence[str] | None,
+        Help("The reward that followed the action. Repeat it for several; the first leads.", repeatable=True),
+    ]
     cost: Annotated[str | None, Help("A cost, in place of a reward: it is negated.")]
-    behavior_prob: Annotated[str | None, Help("The logging policy's probability of the action.")]
+    behavior_prob: Annotated[
+        str | float | None, Help("The logging policy's probability of the action: a column, or a number.")
+    ]
     behavior_logp: Annotated[str | None, Help("The same, as a natural logarithm.")]
+    treatment_prob: Annotated[
+        str | float | None, Help("Of two actions, the probability of the second (1, true) on every row.")
+    ]
     target_prob: Annotated[str | Sequence[str] | None, Help("The target policy's probability of the action.")]
     target_logp: Annotated[str | Sequence[str] | None, Help("The same, as a natural logarithm.")]
+    target_action: Annotated[str | None, Help("The action that the target policy would take.")]
+    available: Annotated[str | None, Help("The actions that could be taken: a list, or their number.")]
+    unit: Annotated[str | None, Help("What is independent, such as a user; none for each episode.")]
+    sample_weight: Annotated[str | None, Help("How many episodes this one stands for; none for one each.")]
     terminated: Annotated[str | None, Help("True on the last step of an episode that ended.")]
     truncated: Annotated[str | None, Help("True on the last step of an episode that a time limit cut off.")]
     bandit: Annotated[bool, Help("Each row is an episode of its own.")]
@@ -39,7 +51,8 @@ class Reading(TypedDict, total=False):
         Literal["drop", "keep"] | None, Help("What to do with episodes that lack their start or their end.")
     ]
     reward_row: Annotated[
-        Literal["same", "next"], Help("The row on which an action's reward is written.  [default: same]")
+        Literal["same", "next", "last"],
+        Help("The row that holds an action's reward; last for one outcome an episode.  [default: same]"),
     ]
     bins: Annotated[
         Mapping[str, int | Sequence[float]] | Sequence[str] | str | None,
@@ -79,7 +92,7 @@ def choices(name: str) -> tuple[str, ...]:
 
 def check_choice(name: str, value: object, allowed: Collection[str]) -> None:
     if not isinstance(value, str) or value not in allowed:
-        raise UsageError(f"--{name.replace('_', '-')} takes {', '.join(allowed)}, not {value!r}.")
+        raise UsageError(f"{option(name)} takes {', '.join(allowed)}, not {value!r}.")
 
 
 def check_number(name: str, value: object, low: float, high: float, *, strict: bool = False) -> None:
@@ -87,4 +100,4 @@ def check_number(name: str, value: object, low: float, high: float, *, strict: b
     number = float(value) if isinstance(value, Real) else math.nan
     if not (low < number < high if strict else low <= number <= high):
         allowed = f"({low:g}, {high:g})" if strict else f"[{low:g}, {high:g}]"
-        raise UsageError(f"--{name.replace('_', '-')} must be in {allowed}, not {value!r}.")
+        raise UsageError(f"{option(name)} must be in {allowed}, not {value!r}.")

@@ -1,6 +1,6 @@
 """Whole episodes, as flat columns plus offsets."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -9,7 +9,7 @@ import polars as pl
 
 from mclog.compiled import Bools, Floats, Ints, read_only
 from mclog.log.ids import changes, plain_integers, portable_keys, stable_keys
-from mclog.log.layout import ROW, STATE, Layout
+from mclog.log.layout import FEATURE, ROW, STATE, WRITTEN_ACTION, Layout
 from mclog.wording import shown
 
 T = TypeVar("T")
@@ -61,19 +61,45 @@ class Batch:
         return self.numbers("reward")
 
     @remembered
+    def rewards(self) -> dict[str, Floats]:
+        """Every reward, under its name in the log. The first is `reward`."""
+        return {name: self.numbers(column) for name, column in self.layout.rewards.items()}
+
+    @remembered
+    def sample_weight(self) -> Floats | None:
+        """For each episode, how many episodes it stands for."""
+        return self._per_episode("sample_weight").to_numpy() if "sample_weight" in self.frame else None
+
+    @remembered
+    def units(self) -> Ints | None:
+        """For each episode, a key of its user or other independent unit, the same in every format."""
+        return portable_keys(self._per_episode("unit")) if "unit" in self.frame else None
+
+    def _per_episode(self, column: str) -> pl.Series:
+        return self.frame[column] if len(self) == self.steps else self.frame[column].gather(self.firsts)
+
+    @property
+    def written_actions(self) -> pl.Series:
+        """The actions as the log spells them, before labels that look alike became one."""
+        return self.frame[WRITTEN_ACTION if WRITTEN_ACTION in self.frame else "action"].alias("action")
+
+    @remembered
     def states(self) -> pl.DataFrame:
         """The state's columns, under the names that results give them."""
-        return pl.DataFrame(
-            [
-                self.frame[name].alias(name.removeprefix(STATE))
-                for name in self.frame.columns
-                if name.startswith(STATE)
-            ]
-        )
+        return self._prefixed(STATE)
+
+    @remembered
+    def features(self) -> pl.DataFrame:
+        """The same columns as a model was fitted on them: with no bins, and with text as it is written."""
+        return self._prefixed(FEATURE).cast({pl.Categorical: pl.String})
+
+    def _prefixed(self, prefix: str) -> pl.DataFrame:
+        names = [name for name in self.frame.columns if name.startswith(prefix)]
+        return pl.DataFrame([self.frame[name].alias(name.removeprefix(prefix)) for name in names])
 
     @remembered
     def ids(self) -> pl.Series:
-        return self.frame["episode"].gather(self.firsts)
+        return self._per_episode("episode")
 
     @remembered
     def keys(self) -> Ints:
@@ -115,6 +141,11 @@ class Batch:
             return self
         frame = self.frame.filter(pl.Series(np.repeat(episodes, self.lengths)))
         return Batch(frame, np.append(0, np.cumsum(self.lengths[episodes])), self.layout)
+
+    def with_columns(self, columns: Iterable[pl.Series]) -> "Batch":
+        """The same episodes, with these columns added or replaced."""
+        changed = list(columns)
+        return Batch(self.frame.with_columns(changed), self.offsets, self.layout) if changed else self
 
     def episode_of(self, rows: Ints) -> Ints:
         return self.offsets.searchsorted(rows, "right") - 1

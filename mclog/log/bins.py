@@ -3,18 +3,26 @@
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
 from mclog.errors import MclogError, UsageError
+from mclog.io.dtypes import is_text
+from mclog.io.selection import folded
+from mclog.log.roles import NAMES, matching
+from mclog.wording import listed
 
 MOST_BINS = 100_000
 # For a state column, or an element such as `obs[2]`: the edges between bins. The outer bins are open.
 Edges = dict[str, list[float]]
 Request = dict[str, int | list[float]]
+# Applies a measure to each frame of the log's states.
+Survey = Callable[[Callable[[pl.DataFrame], pl.DataFrame]], list[pl.DataFrame]]
 
 
 def requested(option: Mapping[str, int | Sequence[float]] | Sequence[str] | str | None) -> Request:
@@ -62,9 +70,13 @@ def is_vector(dtype: pl.DataType) -> bool:
     return isinstance(dtype, pl.List | pl.Array)
 
 
+def as_lists(column: pl.Series) -> pl.Series:
+    """Vectors of a fixed width as lists, and any other column as it is."""
+    return column.arr.to_list() if isinstance(column.dtype, pl.Array) else column
+
+
 def element(vectors: pl.Series, index: int) -> pl.Series:
-    lists = vectors.arr.to_list() if isinstance(vectors.dtype, pl.Array) else vectors
-    return lists.list.get(index, null_on_oob=True)
+    return as_lists(vectors).list.get(index, null_on_oob=True)
 
 
 def even_edges(low: float, high: float, count: int) -> list[float]:
@@ -105,3 +117,56 @@ def binned(states: pl.DataFrame, bins: Edges) -> pl.DataFrame:
         ]
         columns += elements or [column]
     return pl.DataFrame(columns)
+
+
+class _Cut(NamedTuple):
+    column: str
+    place: int | None  # in a vector
+    wanted: int | list[float]
+
+
+def find_edges(log: str, request: Request, states: pl.DataFrame, survey: Survey) -> Edges:
+    """Edges for all that `--bins` asks for. `states` are the log's first ones."""
+    cuts = dict(cut for given, wanted in request.items() for cut in _cuts(log, states, given, wanted))
+    counted = {name: cut for name, cut in cuts.items() if isinstance(cut.wanted, int)}
+    ranges = pl.concat(survey(partial(_extremes, counted))) if counted else pl.DataFrame()
+    edges: Edges = {}
+    for name, (_, _, wanted) in cuts.items():
+        if not isinstance(wanted, int):
+            edges[name] = wanted
+        elif len(ends := ranges[name].drop_nulls().sort()):
+            edges[name] = even_edges(ends[0], ends[-1], wanted)
+        else:
+            raise MclogError(f"{log}: --bins names {name}, which holds no finite number.")
+    return edges
+
+
+def _cuts(log: str, states: pl.DataFrame, given: str, wanted: int | list[float]) -> list[tuple[str, _Cut]]:
+    """A vector that is named whole has each of its elements cut."""
+    base, place = (given, None) if matching(given, states.columns) else split_name(given)
+    found = matching(base, states.columns) or matching(f"state_{base}", states.columns)
+    # A lone state answers to any of the usual names, as formats and `convert` rename it.
+    if not found and (place is not None or folded(base) in NAMES["state"]):
+        found = states.columns
+    if len(found) != 1:
+        raise MclogError(f"{log}: --bins names {given}, but the state is {listed(states.columns)}.")
+    column, dtype = found[0], states[found[0]].dtype
+    if is_text(dtype) and not isinstance(wanted, int) and set(states[column]) <= set(labels_of(wanted)):
+        return []  # `convert` has cut it at these edges already
+    inner = dtype.inner if isinstance(dtype, pl.List | pl.Array) else dtype
+    if not inner.is_numeric() or (place is not None and not is_vector(dtype)):
+        raise MclogError(f"{log}: --bins cuts numbers, but {column} is {dtype}.")
+    if place is not None or not is_vector(dtype):
+        return [(column if place is None else given, _Cut(column, place, wanted))]
+    first = states[column].drop_nulls().head(1).to_list()
+    return [(f"{column}[{at}]", _Cut(column, at, wanted)) for at in range(len(first[0]) if first else 1)]
+
+
+def _extremes(cuts: dict[str, _Cut], states: pl.DataFrame) -> pl.DataFrame:
+    """Two rows: the least and the greatest finite value of each column that is cut."""
+    extremes = {}
+    for name, (column, place, _) in cuts.items():
+        values = (states[column] if place is None else element(states[column], place)).cast(pl.Float64)
+        values = values.filter(values.is_finite())
+        extremes[name] = pl.Series([values.min(), values.max()], dtype=pl.Float64)
+    return pl.DataFrame(extremes)

@@ -4,15 +4,17 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from importlib import import_module
 from itertools import islice
 from operator import call, itemgetter
 from typing import Any, TypeVar
 
 import polars as pl
 
+from mclog import __version__
 from mclog.errors import MclogError, UsageError, import_extra
 from mclog.io.parts import FramePart
-from mclog.log.workers import Split
+from mclog.log.workers import M, MergeTree, Split
 from mclog.progress import announce
 
 T = TypeVar("T")
@@ -49,6 +51,7 @@ def connect(scheduler: object) -> Iterator["Cluster"]:
                 f"the Dask cluster has had no worker for {WORKER_SECONDS} s. Start some."
             ) from None
         try:
+            _check_releases(client)
             yield Cluster(client)
         except (
             distributed.KilledWorker,
@@ -58,6 +61,25 @@ def connect(scheduler: object) -> Iterator["Cluster"]:
             raise MclogError(f"the Dask cluster failed ({error}). See its own logs.") from error
 
 
+def _check_releases(client: Any) -> None:
+    """The scheduler unpickles tasks too, so it needs mclog as the workers do."""
+
+    def release() -> str:  # local, so that its code is sent and not its name
+        try:
+            return f"mclog {import_module('mclog').__version__}"
+        except ImportError:
+            return "no mclog"
+
+    found = {"scheduler": client.run_on_scheduler(release)}
+    found |= {f"worker at {address}": own for address, own in client.run(release, on_error="ignore").items()}
+    for process, own in found.items():
+        if own != f"mclog {__version__}":
+            raise MclogError(
+                f"the Dask {process} has {own}, but this program has mclog {__version__}. "
+                "Install the same release on the scheduler and on every worker."
+            )
+
+
 class Cluster:
     def __init__(self, client: Any) -> None:
         self.client = client
@@ -65,14 +87,37 @@ class Cluster:
     def each(
         self, function: Callable[[T], R], tasks: Sequence[T], use: Callable[[R], None], activity: str
     ) -> None:
-        # The function may hold a large policy, so it is sent once. As a task, it outlives any worker.
-        shared = self.client.submit(partial(_itself, function), pure=False)
+        for future in self._finished(function, tasks, activity):
+            use(future.result())
+
+    def merged(self, function: Callable[[T], M], tasks: Sequence[T], empty: Callable[[], M]) -> M:
+        """Workers merge every branch but the last, so at most BRANCHES summaries come here."""
+        shared = self._shared(empty)
+
+        def as_future(result: Any) -> Any:
+            is_branch = isinstance(result, list)
+            return self.client.submit(_merge, shared, *result, pure=False) if is_branch else result
+
+        tree = MergeTree[Any](len(tasks), lambda branch, result: [*(branch or ()), as_future(result)])
+        for future in self._finished(function, tasks, "Reading"):
+            tree.add(future)
+        return _merge(empty, *self.client.gather(tree.totals[-1]))
+
+    def _shared(self, function: Callable[..., object]) -> Any:
+        """A function may hold a large policy, so it is sent once. As a task, it outlives any worker."""
+        return self.client.submit(partial(_itself, function), pure=False)
+
+    def _finished(self, function: Callable[[T], R], tasks: Sequence[T], activity: str) -> Iterator[Any]:
+        """The tasks' futures, in order, each once it is done. Few are sent ahead, as a task may hold rows."""
+        shared = self._shared(function)
         submitted = (self._submit(shared, task) for task in tasks)
         running = deque(islice(submitted, 3 * max(sum(self.client.nthreads().values()), 1)))
         for done in range(len(tasks)):
             announce(activity, done, len(tasks))
-            use(running.popleft().result())
+            if (error := running[0].exception()) is not None:
+                raise error
             running.extend(islice(submitted, 1))
+            yield running.popleft()
 
     def _submit(self, function: Any, task: object) -> Any:
         from distributed import Future
@@ -104,6 +149,13 @@ class Cluster:
 
 def _itself(value: T) -> T:
     return value
+
+
+def _merge(empty: Callable[[], M], *results: M) -> M:
+    total = empty()
+    for result in results:
+        total.merge(result)
+    return total
 
 
 def _apply(task: T, function: Callable[[T], R]) -> R:

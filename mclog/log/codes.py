@@ -8,9 +8,12 @@ import polars as pl
 
 from mclog.compiled import Ints
 from mclog.errors import MclogError
+from mclog.io.dtypes import is_text
+from mclog.io.labels import loose
 from mclog.log.batch import Batch, remembered
 from mclog.stats.codebook import Codebook
 from mclog.stats.growth import grown
+from mclog.wording import shown
 
 MOST_PAIRS = 25_000_000
 
@@ -24,6 +27,8 @@ def _as_integers(column: pl.Series) -> Iterator[Ints]:
         yield (column.cast(pl.Float64).to_numpy() + 0.0).view(np.int64)  # adding 0 turns −0 into 0
     elif dtype.is_nested() or dtype in (pl.Binary, pl.Decimal, pl.Int128, pl.UInt128):
         yield from (column.hash(seed).to_numpy().view(np.int64) for seed in (1, 2))
+    elif column.has_nulls():
+        yield column.to_physical().cast(pl.Int64, wrap_numerical=True).fill_null(-(2**63)).to_numpy()
     else:
         yield (column if dtype.is_integer() else column.to_physical()).to_numpy().astype(np.int64, copy=False)
 
@@ -118,6 +123,23 @@ class StateActionIndex:
     def absorb(self, other: Self) -> Recoding:
         states = self.states.absorb(other.states) if other.states.count else np.zeros(1, np.int64)
         return Recoding(states, self.pairs.absorb(other.pairs, states))
+
+
+def similar_labels(index: StateActionIndex) -> str | None:
+    """A message about states or actions that differ only in letter case or a full stop, if there are any."""
+    for column in (column for codes in (index.states, index.pairs) if codes.count for column in codes.held()):
+        if is_text(column.dtype):
+            labels = column.unique().cast(pl.String).drop_nulls()
+            alike = pl.DataFrame({"key": loose(labels), "label": labels}).filter(
+                pl.col("key").is_duplicated()
+            )
+            if alike.height:
+                first, second = alike.sort("key", "label")["label"][:2]
+                return (
+                    f'{shown(column.name)} has the labels "{shown(first)}" and "{shown(second)}", which '
+                    "differ only in letter case or a full stop. If they mean the same, spell them alike."
+                )
+    return None
 
 
 class CodedBatch:

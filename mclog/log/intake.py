@@ -11,11 +11,10 @@ import polars as pl
 from mclog.compiled import Bools
 from mclog.errors import MclogError
 from mclog.log.batch import Batch, batch_of
-from mclog.log.faults import Fault, missing_value, order_faults, value_faults
+from mclog.log.faults import Fault, Problems, order_faults, value_faults
 from mclog.log.ids import Disorder, SeenIds
 from mclog.log.layout import Layout
-from mclog.log.problems import Problems
-from mclog.log.reshaping import closing_faults, closing_rows, with_plain_numbers, without_closing_rows
+from mclog.log.reshaping import closing_rows, doubtful_rows, reshaped
 
 
 class Summary(Protocol):
@@ -38,18 +37,21 @@ class Census:
     unfinished: int = 0
     endless: int = 0  # those with no end flag, in a log that has them
     closing_rows: int = 0
+    rewarded_starts: int = 0  # episodes with a reward on their first row, where closing rows are flagged
     first_step: float = math.inf
     starting_first: int = 0  # episodes that start at `first_step`
 
     def add(self, batch: Batch) -> None:
         counts = (int(np.count_nonzero(marks)) for marks in (batch.unfinished, batch.endless))
         census = type(self)(len(batch), batch.steps, *counts)
+        if batch.layout.roles.closing_flag:
+            census.rewarded_starts = int(np.count_nonzero(batch.reward[batch.firsts]))
         if "step" in batch.layout.roles and not np.isnan(first := np.fmin.reduce(batch.first_steps)):
             census.first_step, census.starting_first = first.item(), int((batch.first_steps == first).sum())
         self.merge(census)
 
     def merge(self, other: Self) -> None:
-        for name in ("episodes", "steps", "unfinished", "endless", "closing_rows"):
+        for name in ("episodes", "steps", "unfinished", "endless", "closing_rows", "rewarded_starts"):
             setattr(self, name, getattr(self, name) + getattr(other, name))
         first = min(self.first_step, other.first_step)
         self.starting_first = sum(part.starting_first for part in (self, other) if part.first_step == first)
@@ -75,7 +77,7 @@ class Intake(Generic[S]):
     undecided: S | None = None
     census: Census = field(default_factory=Census)
     problems: Problems = field(default_factory=Problems)
-    # Last rows with no action and a reward of 0: a layout if every episode has one, and else a fault.
+    # Closing rows that may be decisions. Only the whole log can tell.
     doubts: Problems = field(default_factory=Problems)
     seen: SeenIds = field(default_factory=SeenIds)
     # Runs of rows that may continue in a neighbouring part.
@@ -96,31 +98,26 @@ class Intake(Generic[S]):
             self.summary.add(batch.take(wanted))
 
     def _checked(self, batch: Batch) -> tuple[Batch, Bools]:
-        sound = np.ones(len(batch), bool)
+        """The batch with one row for each decision, and which of its episodes have no fault."""
+        sound, closing = np.ones(len(batch), bool), closing_rows(batch)
 
-        def record(faults: list[Fault]) -> None:
-            for fault in faults:
-                if len(fault.rows):
-                    self.problems.add(fault.problem(batch))
-                    sound[batch.episode_of(fault.rows)] = False
+        def record(batch: Batch, fault: Fault) -> None:
+            if len(fault.rows):
+                self.problems.add(fault.problem(batch))
+                sound[batch.episode_of(fault.rows)] = False
 
         if not self.is_sorted:
             self.seen.add(batch.keys)
-        closing = closing_rows(batch)
-        faults = [fault for fault in order_faults(batch, closing) if len(fault.rows)]
-        if faults and not self.is_sorted:
-            raise Disorder
-        record(faults + closing_faults(batch, closing))
-        if len(closing):
-            self.census.closing_rows += len(closing)
-            if (
-                len(zeros := closing[batch.reward[closing] == 0])
-                and self.layout.reading.get("reward_row") != "next"
-            ):
-                self.doubts.add(missing_value(batch, "action", zeros).problem(batch))
-            batch = without_closing_rows(batch, closing)
-        batch, faults = with_plain_numbers(batch)
-        record([*faults, *value_faults(batch)])
+        for fault in order_faults(batch, closing):
+            if len(fault.rows) and not self.is_sorted:
+                raise Disorder
+            record(batch, fault)
+        self.census.closing_rows += len(closing)
+        if len(closing) and len((doubt := doubtful_rows(batch, closing)).rows):
+            self.doubts.add(doubt.problem(batch))
+        batch = reshaped(batch, closing, record)
+        for fault in value_faults(batch):
+            record(batch, fault)
         return batch, sound
 
     def merge(self, other: Self) -> None:
@@ -141,7 +138,12 @@ class Intake(Generic[S]):
     def settle(self) -> None:
         """Draw the conclusions that need the whole log."""
         self.seen.prove_distinct()
-        if self.census.closing_rows < self.census.episodes - self.census.endless:
+        census = self.census
+        if self.layout.roles.closing_flag:
+            cleared = census.rewarded_starts > 0
+        else:
+            cleared = census.closing_rows >= census.episodes - census.endless
+        if not cleared:
             self.problems.merge(self.doubts)
 
     def with_undecided(self) -> S:

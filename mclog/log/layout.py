@@ -1,21 +1,30 @@
 """From the columns that a log has to the columns that every batch has."""
 
 from collections.abc import Container, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
 
 from mclog.compiled import Bools, Ints
 from mclog.io.selection import inert
-from mclog.log.bins import Edges, binned
-from mclog.log.roles import FLAGS, NAMES, Roles
+from mclog.io.source import Kind
+from mclog.log.bins import Edges, as_lists, binned
+from mclog.log.roles import EITHER_END, FINITE, FLAGS, ROLES, Allowed, Roles, matching
 from mclog.options import Reading
 
-# Columns of a batch that no role names. ROW counts rows through all files, from 0.
-ROW, STATE, EXTRA, AGREES, KEPT = "row", "state:", "extra:", "agrees:", "kept:"
+# A batch's column is named after its role, or has one of these names and prefixes.
+ROW = "row"  # counts rows through all files, from 0
+STATE = "state:"
+FEATURE = "feature:"
+REWARD = "reward:"  # each reward but the first
+EXTRA = "extra:"  # a column that `Needs` names
+KEPT = "kept:"
+AGREES = "agrees:"  # whether the two candidates for a role hold the same value
+UNUSED_FLAG = "flag:"
+WRITTEN_ACTION = "written action"  # where `action` is spelled otherwise than in the log
 # The field that --ids-per-file adds to an id.
 FILE_NUMBER = "file number"
 # The names that result tables and policy files use. A state column of such a name gets the prefix `state_`.
@@ -31,6 +40,10 @@ class Chance(NamedTuple):
     column: str
     logarithm: bool = False
 
+    @property
+    def role(self) -> str:
+        return "target_logp" if self.logarithm else "target_prob"
+
 
 @dataclass(frozen=True)
 class Needs:
@@ -38,7 +51,13 @@ class Needs:
 
     states: bool = False
     actions: bool = False
+    # Read the states that the log has, but refuse a missing one only if `states` asks for them too.
+    unchecked_labels: bool = False
+    # For a model: the state's columns as the log has them too, with no bins and no respelling.
+    features: bool = False
     behavior: bool = False
+    target_action: bool = False
+    available: bool = False
     targets: tuple[Chance, ...] = ()
     numbers: tuple[str, ...] = ()
     labels: tuple[str, ...] = ()
@@ -47,16 +66,19 @@ class Needs:
     unchecked_chances: bool = False
 
     def __or__(self, other: "Needs") -> "Needs":
-        return Needs(
-            self.states or other.states,
-            self.actions or other.actions,
-            self.behavior or other.behavior,
-            tuple(dict.fromkeys(self.targets + other.targets)),
-            tuple(dict.fromkeys(self.numbers + other.numbers)),
-            tuple(dict.fromkeys(self.labels + other.labels)),
-            tuple(dict.fromkeys(self.kept + other.kept)),
-            self.unchecked_chances or other.unchecked_chances,
-        )
+        both = {f.name: (getattr(self, f.name), getattr(other, f.name)) for f in fields(self)}
+        merged: dict[str, Any] = {
+            name: tuple(dict.fromkeys(a + b)) if isinstance(a, tuple) else a or b
+            for name, (a, b) in both.items()
+        }
+        return Needs(**merged)
+
+    def reads(self, role: str) -> bool:
+        """Whether the role's own columns are read. A target's are read as `targets` names them."""
+        need = ROLES[role].read_for
+        if role == "state" and (self.unchecked_labels or self.features):
+            return True
+        return need is None or getattr(self, need) is True
 
 
 @dataclass(frozen=True)
@@ -66,26 +88,58 @@ class Layout:
     roles: Roles  # only those that are read
     reading: Reading
     needs: Needs
-    files: Sequence[tuple[str, int]]
+    files: Sequence[tuple[str, int]] = ()  # each one's name and rows
     bins: Edges = field(default_factory=dict)
     first_step: float | None = None  # where episodes start, if some have lost their head
 
     @cached_property
     def sources(self) -> dict[str, str]:
         """For each plain column of a batch, the log's column that it comes from."""
-        sources = {role: self.roles[role] for role in self.roles.columns if role not in ("episode", "state")}
-        if "cost" in sources:
-            sources["reward"] = sources.pop("cost")
-        extras = (*(chance.column for chance in self.needs.targets), *self.needs.numbers, *self.needs.labels)
-        return sources | {EXTRA + name: name for name in extras} | {KEPT + n: n for n in self.needs.kept}
+        roles, needs = self.roles, self.needs
+        extras = (*(chance.column for chance in needs.targets), *needs.numbers, *needs.labels)
+        return (
+            {role: roles[role] for role in roles.columns if role not in ("episode", "state")}
+            | {REWARD + name: name for name in roles.columns["reward"][1:]}
+            | {EXTRA + name: name for name in extras}
+            | {UNUSED_FLAG + name: name for name in roles.unused_flags}
+            | {KEPT + name: name for name in needs.kept}
+        )
+
+    @property
+    def kinds(self) -> dict[str, Kind]:
+        """The log's columns that are read, and as what. One with two uses is read as the stricter kind."""
+        roles, needs = self.roles, self.needs
+        uses: list[tuple[Sequence[str], Kind]] = [
+            ([*(chance.column for chance in needs.targets), *needs.numbers], "number"),
+            *((roles.columns.get(n, []) + roles.twins.get(n, []), role.kind) for n, role in ROLES.items()),
+            (needs.labels, "label"),
+            (roles.unused_flags, "flag"),
+            (needs.kept, "kept"),
+        ]
+        return {name: kind for names, kind in reversed(uses) for name in names if name not in roles.constants}
 
     @cached_property
-    def chances(self) -> dict[str, bool]:
-        """The batch's columns of probabilities, and whether each is a logarithm."""
-        behavior = {
-            role: role.endswith("logp") for role in ("behavior_prob", "behavior_logp") if role in self.roles
-        }
-        return behavior | {EXTRA + chance.column: chance.logarithm for chance in self.needs.targets}
+    def chances(self) -> dict[str, str]:
+        """The batch's columns of probabilities, and the role of each."""
+        behavior = {role: role for role in ("behavior_prob", "behavior_logp") if role in self.roles}
+        return behavior | {EXTRA + chance.column: chance.role for chance in self.needs.targets}
+
+    @cached_property
+    def rewards(self) -> dict[str, str]:
+        """For each reward's name in the log, its column in a batch."""
+        first, *others = self.roles.columns["reward"]
+        return {first: "reward"} | {name: REWARD + name for name in others}
+
+    @cached_property
+    def numbers(self) -> dict[str, Allowed]:
+        """The batch's columns of numbers, and the values that each may hold."""
+        plain = [*self.rewards.values(), *(EXTRA + name for name in self.needs.numbers)]
+        allowed = dict.fromkeys(plain, FINITE)
+        for column, name in ({role: role for role in self.roles.columns} | self.chances).items():
+            role = ROLES[name]
+            if values := (self.reading.get("density") and role.allowed_as_density) or role.allowed:
+                allowed[column] = values
+        return allowed
 
     @property
     def flags(self) -> list[str]:
@@ -104,11 +158,11 @@ class Layout:
 
     def columns_used(self) -> dict[str, str]:
         """Which column took which role."""
-        used = {role: ",".join(self.roles.columns[role]) for role in NAMES if role in self.roles}
+        used = {role: ",".join(columns) for role, columns in self.roles.columns.items()}
         if len(self.needs.targets) == 1:
-            column, logarithm = self.needs.targets[0]
-            used["target_logp" if logarithm else "target_prob"] = column
-        return used
+            used[self.needs.targets[0].role] = self.needs.targets[0].column
+        # In the order in which a command's help lists them.
+        return {self.roles.given_as.get(r, r): used[r] for r in Reading.__annotations__ if r in used}
 
     @cached_property
     def file_starts(self) -> Ints:
@@ -123,11 +177,15 @@ class Layout:
             [raw[self.roles[flag]].fill_null(False).to_numpy() for flag in self.flags]
         )
 
-    def states(self, raw: pl.DataFrame) -> pl.DataFrame:
+    def features(self, raw: pl.DataFrame) -> pl.DataFrame:
+        """The state's columns, before any bins."""
         states = flat_states([raw[name] for name in self.roles.columns.get("state", ())])
         if self.roles.fields and states.width:
             states = pl.DataFrame({name: states[name] for name in self._named_fields(states.columns)})
-        return binned(states, self.bins) if self.bins else states
+        return states
+
+    def states(self, raw: pl.DataFrame) -> pl.DataFrame:
+        return binned(self.features(raw), self.bins) if self.bins else self.features(raw)
 
     def _named_fields(self, fields: list[str]) -> Iterator[str]:
         present = [*self.roles.present, *(name for name in fields if name not in self.roles.present)]
@@ -136,19 +194,34 @@ class Layout:
     def canonical(self, raw: pl.DataFrame, rows: Ints, first_episode: int) -> pl.DataFrame:
         """Rename, flatten and number rows. Nothing here depends on their order, where the log has ids."""
         columns = [pl.Series(ROW, rows), self.ids(raw, rows, first_episode)]
+        for name, number in self.roles.constants.items():
+            raw = raw.hstack([pl.Series(name, np.full(raw.height, number))])
         plain = {name: raw[source] for name, source in self.sources.items()}
         if "step" in plain:
             plain["step"] = _as_steps(plain["step"])
-        if "terminated" in plain and self.sources["terminated"] == self.sources.get("truncated"):
-            plain["terminated"] = pl.repeat(False, raw.height, eager=True)
+        plain |= self._flags(plain)
         columns += [column.alias(name) for name, column in plain.items()]
         columns += [column.alias(STATE + column.name) for column in self.states(raw)]
+        if self.needs.features:
+            columns += [column.alias(FEATURE + column.name) for column in self.features(raw)]
         columns += [
             _equal(raw[self.roles[role]], raw[twin]).alias(f"{AGREES}{role}:{twin}")
             for role, twins in self.roles.twins.items()
             for twin in twins
         ]
         return pl.DataFrame(columns)
+
+    def _flags(self, plain: dict[str, pl.Series]) -> dict[str, pl.Series]:
+        """The flags that do not mean just what their role does."""
+        flags = {name: plain[name].fill_null(False) for name in plain if name.startswith(UNUSED_FLAG)}
+        source = [self.sources.get("truncated", "")]
+        if matching("TimeLimit.truncated", source):  # Gym writes it only at a time limit
+            flags["truncated"] = plain["truncated"].fill_null(False)
+        elif source == [self.sources.get("terminated")]:
+            flags["terminated"] = plain["terminated"] & False
+        elif "terminated" in plain and any(matching(name, source) for name in EITHER_END):
+            flags["truncated"] = plain["truncated"] & ~plain["terminated"].fill_null(False)
+        return flags
 
     @property
     def id_columns(self) -> list[str]:
@@ -160,10 +233,9 @@ class Layout:
         if self.reading.get("bandit"):
             return pl.Series("episode", rows)
         if "episode" in self.roles:
-            ids = [raw[name] for name in self.roles.columns["episode"]]
-            ids = [part.cast(pl.String) if part.dtype in (pl.Categorical, pl.Enum) else part for part in ids]
             # polars cannot reverse an array of arrays.
-            ids = [part.arr.to_list() if isinstance(part.dtype, pl.Array) else part for part in ids]
+            ids = [as_lists(raw[name]) for name in self.roles.columns["episode"]]
+            ids = [part.cast(pl.String) if part.dtype in (pl.Categorical, pl.Enum) else part for part in ids]
         else:
             ends = self.ends(raw)
             ids = [pl.Series("episode", first_episode + np.cumsum(ends) - ends)]
@@ -212,9 +284,8 @@ def state_name(name: str, others: Container[str] = ()) -> str:
 
 def _equal(first: pl.Series, second: pl.Series) -> pl.Series:
     if first.dtype.is_float() and second.dtype.is_float():
-        return first.is_close(second, rel_tol=1e-6, nans_equal=True).fill_null(False) | first.eq_missing(
-            second
-        )
+        close = first.is_close(second, rel_tol=1e-6, nans_equal=True)
+        return close.fill_null(False) | first.eq_missing(second)
     if first.dtype == second.dtype or (first.dtype.is_numeric() and second.dtype.is_numeric()):
         return first.eq_missing(second)
     if first.dtype.is_nested() or second.dtype.is_nested():

@@ -1,10 +1,9 @@
 """A log, opened: its roles are known, and any analysis of it is a reduction of its batches."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from copy import copy
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from itertools import accumulate
 from typing import Any, TypeVar
 
@@ -14,32 +13,24 @@ import polars as pl
 from mclog.compiled import expect_rows
 from mclog.errors import MclogError, UsageError
 from mclog.io.foreign import detect_format, open_foreign, refuse_unreadable
-from mclog.io.source import Kind, Source, open_source
-from mclog.log.bins import Edges, requested, split_name
+from mclog.io.source import Source, open_source
+from mclog.log.bins import Edges, find_edges, requested, split_name
 from mclog.log.codes import with_plain_text
-from mclog.log.cutting import find_edges
 from mclog.log.ids import Disorder
 from mclog.log.intake import Intake, S
-from mclog.log.layout import KEPT, Layout, Needs
-from mclog.log.length import refuse_long_episodes
-from mclog.log.passes import FirstRows, Pass, Piece, Task, frames_of, tasks_of
-from mclog.log.roles import FLAGS, Roles, find_roles
+from mclog.log.layout import Layout, Needs
+from mclog.log.passes import FirstRows, Pass, Piece, Task, frames_of, refuse_long_episodes, tasks_of
+from mclog.log.roles import Roles, find_roles
 from mclog.log.workers import Threads, Workers
 from mclog.options import Reading, checked_reading
+from mclog.pool import refuse_fork
 
 R = TypeVar("R")
 
-# In this order, so that a column with two roles is read as the stricter kind.
-_KINDS: dict[str, Kind] = {
-    **dict.fromkeys(("reward", "cost", "behavior_prob", "behavior_logp"), "number"),
-    **dict.fromkeys(FLAGS, "flag"),
-    **dict.fromkeys(("step", "time"), "time"),
-    "episode": "id",
-    **dict.fromkeys(("state", "action"), "label"),
-}
-
 
 class Log:
+    """A table whose columns have their roles. `view` chooses the ones that an analysis reads."""
+
     def __init__(self, source: Source, reading: Reading, workers: Workers) -> None:
         self.source, self.reading, self.workers = source, reading, workers
         self.name, self.paths = source.name, source.paths
@@ -47,12 +38,19 @@ class Log:
         self.roles = roles = find_roles(source.name, source.columns, reading)
         if "reward" not in roles:
             refuse_unreadable(source.columns, source.name)
-        roles.require("reward", "cost", way_out=", or name a cost with --cost COL")
+        roles.require("reward", way_out=", or name a cost with --cost COL")
         if not reading.get("bandit"):
-            roles.require("episode", *FLAGS, way_out=", or use --bandit if each row is an episode")
+            roles.require_episodes()
+        elif reading.get("reward_row") == "next":
+            raise UsageError("--bandit leaves no use for --reward-row next.")
         if "episode" not in roles and "truncated" in roles:
             # Where time limits alone part the episodes, rows after the last one are known to be unfinished.
             roles.columns.setdefault("terminated", roles.columns["truncated"])
+
+    @property
+    def reward_names(self) -> list[str]:
+        """The keys of `Batch.rewards`."""
+        return self.roles.columns["reward"]
 
     def use_bins(self, edges: Edges, policy: str) -> None:
         """Cut states as they were cut when a policy was learned."""
@@ -69,26 +67,70 @@ class Log:
     def has_states(self) -> bool:
         return "state" in self.roles or bool(self.bins)
 
+    def holds_flags(self, column: str) -> bool:
+        """Whether a column starts with nothing but true and false, however they are spelled."""
+        try:
+            next(self.source.select({column: "flag"}).parts[0].frames())
+        except MclogError:
+            return False
+        return True
+
+    @cached_property
+    def _unused_flags(self) -> list[str]:
+        return list(filter(self.holds_flags, self.roles.unused_flags))
+
     def view(self, needs: Needs) -> "View":
-        """The log with these columns read and checked."""
+        """The log with these columns read and checked. It is surveyed here for what a pass must know."""
+        layout = Layout(self._roles_for(needs), self.reading, needs)
+        selection = self.source.select(layout.kinds)
+        _check_types(layout, selection.schema)
+        starts = list(accumulate((part.rows for part in selection.parts), initial=0))
+        pieces, empty = list(map(Piece, selection.parts, starts)), pl.DataFrame(schema=selection.schema)
+        layout = replace(layout, files=selection.files)
+        expect_rows(5 * starts[-1])
+        if "episode" not in layout.roles and layout.flags:
+            counts = map(sum, self._survey(pieces, partial(_count_ends, layout)))
+            pieces = list(map(Piece, selection.parts, starts, accumulate(counts, initial=0)))
+        refuse_long_episodes(layout, pieces, self.workers)
+        if needs.reads("state") and self.bins:
+            layout = replace(layout, bins=self._edges(layout, pieces))
+            self.bins = dict(layout.bins)
+        return View(self, layout, pieces, empty)
+
+    def _roles_for(self, needs: Needs) -> Roles:
         roles = self.roles
-        if needs.actions:
+        if (
+            needs.actions
+            or needs.target_action
+            or (needs.behavior and "treatment_prob" in roles.given_as.values())
+        ):
             roles.require("action")
+        if needs.target_action:
+            roles.require("target_action")
         if needs.behavior:
             way_out = (
                 " or --behavior-logp COL, or count the probabilities from the log with --estimate-behavior"
             )
             roles.require("behavior_prob", "behavior_logp", way_out=way_out)
-        unread = {"target_prob", "target_logp"}
-        unread |= set() if needs.states else {"state"}
-        unread |= set() if needs.behavior else {"behavior_prob", "behavior_logp"}
-        columns = {role: names for role, names in roles.columns.items() if role not in unread}
-        twins = {role: names for role, names in roles.twins.items() if role not in unread}
-        if needs.states and self.bins and "state" not in roles:
-            columns["state"] = list(
-                dict.fromkeys(roles.named(split_name(name)[0], "--bins") for name in self.bins)
-            )
-        return View(self, replace(roles, columns=columns, twins=twins), needs)
+        columns = {role: names for role, names in roles.columns.items() if needs.reads(role)}
+        twins = {role: names for role, names in roles.twins.items() if needs.reads(role)}
+        if needs.reads("state") and self.bins and "state" not in roles:
+            columns["state"] = list(dict.fromkeys(roles.named(split_name(n)[0], "--bins") for n in self.bins))
+        unused = [name for name in self._unused_flags if name not in needs.numbers + needs.labels]
+        return replace(roles, columns=columns, twins=twins, unused_flags=unused)
+
+    def _edges(self, layout: Layout, pieces: Sequence[Piece]) -> Edges:
+        def survey(measure: Callable[[pl.DataFrame], R]) -> list[R]:
+            parts = self._survey(pieces, partial(_measure_states, layout, measure))
+            return [result for part in parts for result in part]
+
+        return find_edges(self.name, self.bins, layout.states(next(pieces[0].part.frames())), survey)
+
+    def _survey(self, pieces: Sequence[Piece], measure: Callable[[pl.DataFrame], R]) -> list[list[R]]:
+        """For each part, a measure of each of its frames, whatever the order of their rows."""
+        results: list[list[R]] = []
+        self.workers.each(partial(_measure_parts, measure), tasks_of(pieces), results.extend, "Surveying")
+        return results
 
     def admit(self, intake: Intake[Any]) -> None:
         """Refuse the log if a pass found faults in it."""
@@ -99,6 +141,8 @@ class Log:
 
 @contextmanager
 def open_log(source: object, reading: Reading, scheduler: object = None) -> Iterator[Log]:
+    """Open files or a frame as a log, whose passes run on this machine or on a Dask `scheduler`."""
+    refuse_fork()
     reading = checked_reading(reading)
     format = reading.get("format") or detect_format(source)
     with open_foreign(source, format) if format else open_source(source) as table:
@@ -111,64 +155,56 @@ def open_log(source: object, reading: Reading, scheduler: object = None) -> Iter
                 yield Log(table, reading, workers)
 
 
+@dataclass
 class View:
     """Some columns of a log. It remembers what earlier passes found out about the order of the rows."""
 
-    def __init__(self, log: Log, roles: Roles, needs: Needs) -> None:
-        self.log, self.workers, self.is_ordered = log, log.workers, True
-        selection = log.source.select(_kinds(roles, needs))
-        self.empty = pl.DataFrame(schema=selection.schema)
-        self.layout = Layout(roles, log.reading, needs, selection.files)
-        starts = list(accumulate((part.rows for part in selection.parts), initial=0))
-        self.pieces, self.rows = list(map(Piece, selection.parts, starts)), starts[-1]
-        _check_types(self.layout, selection.schema)
-        expect_rows(5 * self.rows)
-        if "episode" not in roles and self.layout.flags:
-            counts = self._survey(partial(_count_ends, self.layout))
-            self.pieces = list(map(Piece, selection.parts, starts, accumulate(counts, initial=0)))
-        refuse_long_episodes(self.layout, self.pieces, self.workers)
-        if needs.states and log.bins:
-            edges = find_edges(log.bins, self.layout, next(self.pieces[0].part.frames()), self._survey)
-            log.bins = dict(edges)
-            self.layout = replace(self.layout, bins=edges)
+    log: Log
+    layout: Layout
+    pieces: Sequence[Piece]
+    empty: pl.DataFrame  # the columns that are read, with no rows
+    is_ordered: bool = True
+
+    @property
+    def rows(self) -> int:
+        return sum(piece.part.rows for piece in self.pieces)
 
     @property
     def state_schema(self) -> pl.Schema:
         return with_plain_text(self.layout.states(self.empty)).schema
 
     @property
+    def feature_schema(self) -> pl.Schema:
+        return with_plain_text(self.layout.features(self.empty)).schema
+
+    @property
     def action_type(self) -> pl.DataType:
         return with_plain_text(self.empty[self.layout.roles["action"]].to_frame()).dtypes[0]
 
-    @property
-    def _batch_schema(self) -> pl.Schema:
-        return self.layout.canonical(self.empty, np.arange(0), 0).schema
-
     def head(self, rows: int) -> "View":
         """The same view of the first rows alone. They may begin or end inside an episode."""
-        head = copy(self)
-        head.rows = min(rows, self.rows)
-        head.pieces = [
+        pieces = [
             piece._replace(part=FirstRows(piece.part, min(piece.part.rows, rows - piece.first_row)))
             for piece in self.pieces
             if piece.first_row < rows
         ]
-        return head
+        return replace(self, pieces=pieces)
 
     def frames(self) -> Iterator[pl.DataFrame]:
         """The rows as they are stored, under the names that a batch gives them, and with no check."""
         return frames_of(self.layout, self.pieces)
 
     def examine(self, make: Callable[[], S], *, sequential: bool = False) -> Intake[S]:
-        """Reduce the sound episodes to a summary, and list the problems of the others."""
+        """Reduce the sound episodes to a summary, and list the problems of the others.
+
+        Every pass starts here. It starts again if the rows prove to be out of order, or if some episodes
+        prove to have lost their first steps.
+        """
+        schema = self.layout.canonical(self.empty, np.arange(0), 0).schema
         while True:
-            run = Pass(self.layout, make, Threads() if sequential else self.workers, sequential)
+            run = Pass(self.layout, make, Threads() if sequential else self.log.workers, sequential)
             try:
-                intake = (
-                    run.as_stored(self.pieces)
-                    if self.is_ordered
-                    else run.sorted(self.pieces, self._batch_schema)
-                )
+                intake = run.as_stored(self.pieces) if self.is_ordered else run.sorted(self.pieces, schema)
             except Disorder:
                 self.is_ordered = False
                 continue
@@ -181,26 +217,6 @@ class View:
         self.log.admit(intake := self.examine(make, sequential=sequential))
         return intake
 
-    def _survey(self, measure: Callable[[Iterator[pl.DataFrame]], R]) -> list[R]:
-        """Measure each part's own rows, whatever their order."""
-        results: list[R] = []
-        self.workers.each(
-            partial(_measure_parts, measure), tasks_of(self.pieces), results.extend, "Surveying"
-        )
-        return results
-
-
-def _kinds(roles: Roles, needs: Needs) -> dict[str, Kind]:
-    kinds: dict[str, Kind] = dict.fromkeys(
-        (*(chance.column for chance in needs.targets), *needs.numbers), "number"
-    )
-    for role, kind in _KINDS.items():
-        for name in (*roles.columns.get(role, ()), *roles.twins.get(role, ())):
-            kinds.setdefault(name, kind)
-    labels: dict[str, Kind] = dict.fromkeys(needs.labels, "label")
-    kept: dict[str, Kind] = dict.fromkeys(needs.kept, "kept")
-    return kept | labels | kinds
-
 
 def _check_types(layout: Layout, schema: pl.Schema) -> None:
     roles = layout.roles
@@ -208,20 +224,22 @@ def _check_types(layout: Layout, schema: pl.Schema) -> None:
         raise MclogError(f"{roles.log}: {roles['step']} does not count steps. Order rows by it with --time.")
     if "time" in roles and schema[roles["time"]].is_nested():
         raise MclogError(f"{roles.log}: {roles['time']} is not one time a row. Name another with --time.")
-    for name, source in layout.sources.items():
-        if schema[source] != pl.List or name.startswith(KEPT):
+    for name in layout.numbers:
+        source = layout.sources[name]
+        if schema.get(source) != pl.List:
             continue
-        if name in layout.chances:
-            roles.require("action", way_out=f": it picks the probability from the list {source}")
-        elif name == "reward" or source in layout.needs.numbers:
+        if name not in layout.chances or name in roles.given_as:
             raise MclogError(f"{roles.log}: {source} must be one number a row, but it holds lists.")
-    if layout.reading.get("bandit") and layout.reading.get("reward_row") == "next":
-        raise UsageError("--bandit leaves no use for --reward-row next.")
+        roles.require("action", way_out=f": it picks the probability from the list {source}")
 
 
-def _measure_parts(measure: Callable[[Iterator[pl.DataFrame]], R], task: Task) -> list[R]:
-    return [measure(piece.part.frames()) for piece in task]
+def _measure_parts(measure: Callable[[pl.DataFrame], R], task: Task) -> list[list[R]]:
+    return [list(map(measure, piece.part.frames())) for piece in task]
 
 
-def _count_ends(layout: Layout, frames: Iterator[pl.DataFrame]) -> int:
-    return sum(int(layout.ends(raw).sum()) for raw in frames)
+def _measure_states(layout: Layout, measure: Callable[[pl.DataFrame], R], raw: pl.DataFrame) -> R:
+    return measure(layout.states(raw))
+
+
+def _count_ends(layout: Layout, raw: pl.DataFrame) -> int:
+    return int(layout.ends(raw).sum())

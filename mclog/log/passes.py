@@ -1,5 +1,6 @@
 """One pass over a log: in its own order while that proves to be episode order, and else sorted."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -10,18 +11,24 @@ import numpy as np
 import polars as pl
 
 from mclog.compiled import Ints
+from mclog.errors import MclogError
 from mclog.io.source import Part
+from mclog.log.ids import stable_keys
 from mclog.log.intake import Intake, S
 from mclog.log.layout import Layout
 from mclog.log.ordering import dealt, joined, sorted_slices
 from mclog.log.stitching import FEWEST_ROWS, detached, small_last, whole_runs
 from mclog.log.workers import Workers, stop_if_cancelled
 from mclog.progress import announce
+from mclog.wording import shown
 
 # Tasks depend on the log alone, not on the number of cores, so that every machine adds in the same order.
 TASK_ROWS = (500_000, 4_000_000)
 BUCKET_ROWS, SAMPLES_A_BUCKET = 1_000_000, 200
 BATCH_ROWS = 250_000
+# An episode is held in memory whole, so this limit is enforced before any pass.
+MOST_STEPS = 50_000_000
+_SUSPECTS_A_TASK = 4
 
 
 class Piece(NamedTuple):
@@ -121,9 +128,7 @@ class Pass(Generic[S]):
         return total
 
     def _merged(self, function: Callable[..., Intake[S]], tasks: Sequence[object]) -> Intake[S]:
-        total = Intake(self.layout, self.make, False)
-        self.workers.each(function, tasks, total.merge, "Reading")
-        return total
+        return self.workers.merged(function, tasks, partial(Intake, self.layout, self.make, False))
 
     def _announced(self, frames: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
         done = 0
@@ -173,3 +178,39 @@ def _sorted_frames(layout: Layout, schema: pl.Schema, parts: Sequence[Part]) -> 
     for frame in whole_runs(part.cast(schema) for part in sorted_slices(rows, keys, BATCH_ROWS)):
         stop_if_cancelled()
         yield frame
+
+
+def refuse_long_episodes(layout: Layout, pieces: Sequence[Piece], workers: Workers) -> None:
+    """A sample of each task's ids names suspects, and only those are counted: a sound log has none."""
+    if layout.file_starts[-1] <= MOST_STEPS or layout.reading.get("bandit"):
+        return
+    tasks, estimates, counts = tasks_of(pieces), Counter[tuple[int, str]](), Counter[str]()
+    workers.each(partial(_commonest, layout), tasks, estimates.update, "Surveying")
+
+    def count(found: dict[str, int]) -> None:
+        counts.update(found)
+        name, rows = counts.most_common(1)[0]
+        if rows > MOST_STEPS:
+            raise MclogError(
+                f"{layout.roles.log}: episode {name} has more steps than the limit of {MOST_STEPS:,}. "
+                "If its rows are of several episodes, name their id with --episode COL, or use --bandit."
+            )
+
+    if suspects := [suspect for suspect, rows in estimates.items() if rows > MOST_STEPS / 2]:
+        workers.each(partial(_rows_of, layout, suspects), tasks, count, "Surveying")
+
+
+def _commonest(layout: Layout, task: Task) -> dict[tuple[int, str], int]:
+    """The commonest ids of a task's first frame, as (key, name), with their likely rows in the whole task."""
+    ids = next(ids_of(layout, task))
+    scale = sum(piece.part.rows for piece in task) / len(ids)
+    top = ids.value_counts(sort=True, name="rows").head(_SUSPECTS_A_TASK)
+    found = zip(stable_keys(top["episode"]).tolist(), top["episode"].to_list(), top["rows"], strict=True)
+    return {(key, shown(name)): round(rows * scale) for key, name, rows in found}
+
+
+def _rows_of(layout: Layout, suspects: list[tuple[int, str]], task: Task) -> dict[str, int]:
+    rows = Counter[str]()
+    for keys in map(stable_keys, ids_of(layout, task)):
+        rows.update({name: int((keys == key).sum()) for key, name in suspects})
+    return dict(rows)

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, Protocol, TypeVar
+from typing import Any, Generic, Protocol, Self, TypeVar, cast
 
 import polars as pl
 
@@ -16,9 +16,12 @@ from mclog.progress import announce
 
 T = TypeVar("T")
 R = TypeVar("R")
+M = TypeVar("M", bound="Mergeable")
 
 # An unordered log larger than this is sorted through temporary files.
 SORT_IN_MEMORY = 500_000_000
+# Results merge in a tree: this many neighbours into one, then as many of those, and so on.
+BRANCHES = 10
 Split = Callable[[T], dict[int, pl.DataFrame]]
 
 _thread = threading.local()
@@ -30,11 +33,40 @@ def stop_if_cancelled() -> None:
         raise CancelledError
 
 
+class Mergeable(Protocol):
+    def merge(self, other: Self) -> None: ...
+
+
+class MergeTree(Generic[R]):
+    """Takes `count` results in order. The tree depends on that count alone, and so do the digits.
+
+    `join(total, result)` gives the two merged. A branch's first result comes with a total of None.
+    """
+
+    def __init__(self, count: int, join: Callable[[Any, R], Any]) -> None:
+        self.count, self.join, self.added = count, join, 0
+        self.totals: list[Any] = [None]
+        while BRANCHES ** len(self.totals) < count:
+            self.totals.append(None)
+
+    def add(self, result: R) -> None:
+        self.added += 1
+        for level, total in enumerate(self.totals):
+            self.totals[level] = result = self.join(total, result)
+            is_full = self.added % BRANCHES ** (level + 1) == 0 or self.added == self.count
+            if not is_full or level == len(self.totals) - 1:
+                return
+            self.totals[level] = None
+
+
 class Workers(Protocol):
     def each(
         self, function: Callable[[T], R], tasks: Sequence[T], use: Callable[[R], None], activity: str
     ) -> None:
         """Run `function` on every task, and hand the results to `use` in order, in the caller's thread."""
+
+    def merged(self, function: Callable[[T], M], tasks: Sequence[T], empty: Callable[[], M]) -> M:
+        """Run `function` on every task. Merge the results in a `MergeTree`, each branch in `empty()`."""
 
     def regroup(self, split: Split[T], tasks: Sequence[T]) -> AbstractContextManager[Sequence[Any]]:
         """Send the frames that `split` makes to their buckets.
@@ -73,6 +105,15 @@ class Threads:
             stop.set()
             # Ctrl-C does not wait for a task to notice: one that is compiling takes seconds.
             pool.shutdown(wait=not interrupted, cancel_futures=True)
+
+    def merged(self, function: Callable[[T], M], tasks: Sequence[T], empty: Callable[[], M]) -> M:
+        def join(total: M | None, result: M) -> M:
+            (total := total or empty()).merge(result)
+            return total
+
+        tree = MergeTree(len(tasks), join)
+        self.each(function, tasks, tree.add, "Reading")
+        return cast(M, tree.totals[-1])
 
     @contextmanager
     def regroup(self, split: Split[T], tasks: Sequence[T]) -> Iterator[Sequence[Any]]:

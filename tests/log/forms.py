@@ -69,7 +69,13 @@ def _all_chances(name):
 
 
 _ENDED = LOG.with_columns(terminated=LAST & (episode % 3 > 0), truncated=LAST & (episode % 3 == 0))
+_EITHER = pl.col("terminated") | pl.col("truncated")
 _LATE = with_closing_rows(LOG).with_columns(pl.col("reward").shift().over("episode"))
+# The action and the reward of a last row are there, and mean nothing.
+RLDS = with_closing_rows(LOG, action=0, reward=9.0).with_columns(
+    is_first=step == 0, is_last=LAST, is_terminal=LAST & (episode % 3 > 0)
+)
+NO_IDS = _ENDED.drop("episode", "step")
 _CLOCK = pl.datetime(2024, 1, 31, 22) + pl.duration(hours=step**2)
 _OTHER_NAMES = ["Episode ID", " T", "Obs", "actions", "REWARDS", "propensity-score", "targetProb"]
 # Each is LOG, with the options that read it. Those in ORDERED mean nothing in another order.
@@ -104,6 +110,22 @@ ANY_ORDER = {
     "closing rows with 0": (with_closing_rows(LOG, reward=0.0), {}),
     "closing rows with the flag": (with_closing_rows(LOG.with_columns(done=False), done=True), {}),
     "closing rows after the flag": (with_closing_rows(LOG.with_columns(done=LAST), done=True), {}),
+    "closing rows on some": (
+        with_closing_rows(LOG, reward=0.0).filter(pl.col("action").is_not_null() | (episode % 3 > 0)),
+        {},
+    ),
+    "RLDS": (RLDS, {}),
+    "LeRobot": (
+        LOG.with_columns(LAST.alias("next.done")).rename(
+            {
+                "episode": "episode_index",
+                "step": "frame_index",
+                "state": "observation.state",
+                "reward": "next.reward",
+            }
+        ),
+        {},
+    ),
     "reward on the next row": (_LATE, {"reward_row": "next"}),
     "state in two columns": (
         LOG.with_columns(x=pl.col("state") // 2, value=pl.col("state") % 2, state=0),
@@ -119,6 +141,18 @@ ORDERED = {
     "file order": (LOG.drop("step"), {}),
     "interleaved": (LOG.sort("step", "episode").drop("step"), {}),
     "flags alone": (_ENDED.drop("episode", "step"), {}),
+    "D4RL": (NO_IDS.rename({"terminated": "terminals", "truncated": "timeouts"}), {}),
+    "d3rlpy": (
+        NO_IDS.with_columns(episode_terminals=_EITHER).drop("truncated").rename({"terminated": "terminals"}),
+        {},
+    ),
+    "Gym": (
+        NO_IDS.with_columns(pl.when("truncated").then(True).alias("TimeLimit.truncated"), done=_EITHER).drop(
+            "terminated", "truncated"
+        ),
+        {},
+    ),
+    "RLDS with no ids": (RLDS.drop("episode", "step"), {}),
     "flags and steps": (_ENDED.drop("episode"), {}),
     "flags alone, reward next": (
         _LATE.with_columns(done=LAST).drop("episode", "step"),

@@ -85,9 +85,16 @@ def test_a_faulty_file(tmp_path):
 
 @pytest.mark.parametrize("log", [WORKED, WORKED.drop("step"), WORKED.with_columns(done=LAST).drop("step")])
 def test_files_that_reuse_ids(tmp_path, log):
-    message = refusal(tmp_path, saved(tmp_path, log, log))
+    message = refusal(tmp_path, saved(tmp_path, log, log.with_columns(pl.col("reward") * 2)))
     assert "part-10.parquet" in message
     assert "--ids-per-file" in message
+
+
+@pytest.mark.parametrize("log", [LOG, LOG.drop("step"), LOG.with_columns(done=LAST).drop("step")])
+def test_files_that_repeat_earlier_rows_are_not_taken_for_new_episodes(tmp_path, log):
+    message = refusal(tmp_path, saved(tmp_path, log[:41], log[:83], log))
+    assert "repeat one another's rows" in message
+    assert "--ids-per-file" not in message
 
 
 def test_a_step_that_is_no_counter_is_blamed_before_the_files(tmp_path):

@@ -3,6 +3,7 @@
 import json
 import os
 import socket
+import sys
 
 import polars as pl
 import pytest
@@ -14,6 +15,7 @@ from pytest import approx
 
 import mclog
 from mclog.cli.main import main
+from mclog.log import cluster
 
 
 @pytest.fixture(scope="module")
@@ -21,8 +23,8 @@ def client():
     local = {"host": "127.0.0.1", "dashboard_address": None, "worker_dashboard_address": "127.0.0.1:0"}
     local["scheduler_kwargs"] = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
     with (
-        LocalCluster(n_workers=2, threads_per_worker=1, processes=True, **local) as cluster,
-        Client(cluster, set_as_default=False) as client,
+        LocalCluster(n_workers=2, threads_per_worker=1, processes=True, **local) as local_cluster,
+        Client(local_cluster, set_as_default=False) as client,
     ):
         yield client
 
@@ -108,3 +110,14 @@ def test_an_unreachable_scheduler_is_refused(monkeypatch):
         unused.bind(("127.0.0.1", 0))
         with pytest.raises(mclog.MclogError, match="no Dask scheduler answers"):
             mclog.estimate(textbook.random_log(0), scheduler=f"tcp://127.0.0.1:{unused.getsockname()[1]}")
+
+
+def test_a_cluster_on_another_release_is_refused(client, monkeypatch):
+    log, worker = textbook.random_log(0), next(iter(client.nthreads()))
+    client.run(lambda: setattr(mclog, "__version__", "0.0.1"), workers=[worker])
+    with pytest.raises(mclog.MclogError, match=f"worker at {worker} has mclog 0.0.1"):
+        mclog.estimate(log, scheduler=client)
+    client.run(setattr, mclog, "__version__", mclog.__version__)
+    monkeypatch.setitem(sys.modules, "mclog", None)  # the scheduler lives in this process
+    with pytest.raises(mclog.MclogError, match="scheduler has no mclog"):
+        cluster.connect(client).__enter__()

@@ -48,9 +48,9 @@ def test_the_limit_on_steps_is_exact(tmp_path, tiny_batches, monkeypatch, arrang
     long = LOG.with_columns(episode=pl.lit(-1, pl.Int64), step=pl.int_range(pl.len()))
     log = pl.concat([LOG.filter(episode < 9), long, LOG.filter(episode >= 9)])
     folder = saved(tmp_path, arrange(log))
-    monkeypatch.setattr("mclog.log.length.MOST_STEPS", long.height)
+    monkeypatch.setattr("mclog.log.passes.MOST_STEPS", long.height)
     assert_right(folder, log)
-    monkeypatch.setattr("mclog.log.length.MOST_STEPS", long.height - 1)
+    monkeypatch.setattr("mclog.log.passes.MOST_STEPS", long.height - 1)
     with pytest.raises(MclogError, match="episode -1 has more steps than the limit"):
         mclog.estimate(folder)
 
@@ -89,3 +89,31 @@ def test_ctrl_c_leaves_the_earlier_output_and_no_temporary_file(tmp_path, tiny_b
         mclog.convert(folder, out)
     assert (set(tmp_path.iterdir()), list(spill.iterdir())) == ({folder, out, spill}, [])
     assert out.read_text() == "earlier"
+
+
+@linux
+def test_a_forked_child_answers_or_names_spawn():
+    program = """if True:
+        import multiprocessing, polars as pl, mclog, mclog.pool
+        mclog.estimate
+
+        def episodes():
+            try:
+                return mclog.estimate(pl.DataFrame({"reward": [1.0, 2.0]}), bandit=True).episodes
+            except mclog.MclogError as error:
+                return "spawn" in str(error)
+
+        def in_a_child():
+            with multiprocessing.get_context("fork").Pool(1) as pool:
+                print(pool.apply_async(episodes).get(60))
+
+        in_a_child()
+        mclog.pool.FORK_SECONDS = 0.1
+        pl.select(pl.lit(1) + 1)
+        in_a_child()
+        mclog.pool.FORK_SECONDS = 100
+        episodes()
+        in_a_child()
+    """
+    ran = subprocess.run([sys.executable, "-c", program], text=True, capture_output=True, check=True)
+    assert ran.stdout.split() == ["2", "True", "True"]

@@ -14,13 +14,13 @@ from mclog.io.dtypes import field_types, inner_type
 from mclog.io.output import StrPath, check_output
 from mclog.io.selection import folded
 from mclog.io.stream import parquet_stream
+from mclog.io.values import as_text
 from mclog.log.batch import Batch
 from mclog.log.intake import Census
 from mclog.log.layout import EXTRA, KEPT, REWARD, Chance, Needs
 from mclog.log.log import Log, View, open_log
 from mclog.log.roles import NAMES, ROLES, find_roles, speaks_of_ends
 from mclog.options import Reading, checked_reading, option
-from mclog.policies.matching import as_text
 from mclog.results.conversion import Conversion
 from mclog.results.values import Note
 from mclog.wording import counted, shown

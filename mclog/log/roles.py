@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from mclog.errors import MclogError, UsageError
 from mclog.io.selection import folded
+from mclog.io.sheets import header_hint
 from mclog.io.source import Kind
 from mclog.options import Reading, check_number, option
 from mclog.wording import listed
@@ -170,16 +171,17 @@ class Roles:
         found = matching(name, self.present)
         if len(found) != 1:
             fault = "several columns are" if found else "no column is"
-            raise MclogError(f"{self.log}: {fault} named {name} ({by}). Columns: {listed(self.present, 60)}.")
+            raise MclogError(f"{self.log}: {fault} named {name} ({by}). {self._listing()}")
         return found[0]
 
     def require(self, *roles: str, way_out: str = "") -> None:
         """Refuse a log that has none of these roles."""
         if not any(role in self for role in roles):
-            raise MclogError(
-                f"{self.log}: no {roles[0]} column. Columns: {listed(self.present, 60)}. "
-                f"Name it with {option(roles[0])} COL{way_out}."
-            )
+            advice = "" if header_hint(self.present) else f" Name it with {option(roles[0])} COL{way_out}."
+            raise MclogError(f"{self.log}: no {roles[0]} column. {self._listing()}{advice}")
+
+    def _listing(self) -> str:
+        return f"Columns: {listed(self.present, 60)}.{header_hint(self.present)}"
 
     def require_episodes(self) -> None:
         """Refuse a log that nothing parts into episodes. `--bandit` is advised only where it may be right."""

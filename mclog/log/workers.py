@@ -118,8 +118,7 @@ class Threads:
     @contextmanager
     def regroup(self, split: Split[T], tasks: Sequence[T]) -> Iterator[Sequence[Any]]:
         buckets: dict[int, list[Any]] = {}
-        # Shuffled rows compress little, and slowly.
-        with Spill(SORT_IN_MEMORY, "uncompressed") as spill:
+        with Spill(SORT_IN_MEMORY) as spill:
 
             def store(task: T) -> dict[int, Any]:
                 return {bucket: spill.put(frame) for bucket, frame in split(task).items()}

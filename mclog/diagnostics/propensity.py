@@ -349,11 +349,10 @@ class _ColumnTest:
                 continue
             if self._frequency(_highest(own), by_column)[0] < max(evidence / 20, math.log(20)):
                 action = shown(self.rows["action"].filter(actions == treated).to_list()[0])
-                way_out = f"Name it with {option('treatment_prob', self.column)}."
                 raise MclogError(
                     f"{self.column} fits the log as the probability of action {action}, whichever action was "
-                    "taken, and not as that of the action on its row. "
-                    + (way_out if treated else "Give the other action's with --treatment-prob.")
+                    "taken, and not as that of the action on its row. If that action is the treatment (1 or "
+                    f"true), use {option('treatment_prob', self.column)}. If not, give 1 − it there."
                 )
 
     def _where(self, groups: _Groups, row: int) -> str:

@@ -5,8 +5,9 @@ import re
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from functools import partial
+from functools import partial, reduce
 from itertools import accumulate
+from operator import and_
 
 import numpy as np
 import polars as pl
@@ -127,17 +128,12 @@ class DelimitedTable:
         if b'"' in rows:
             separators &= ~np.logical_xor.accumulate(codes == ord('"'))
         cells = self._cells(frame[list(kinds)], rows)
+        text, pads = [c for c in cells if c.dtype == pl.String], [p for p in " \t" if p.encode() in rows]
         irregular = (
             np.count_nonzero(separators) != frame.height * (frame.width - 1)
             or any(frame[position].count() for position in self._surplus)
-            or (
-                all(c.has_nulls() for c in cells)
-                and cells.select(pl.all_horizontal(pl.all().is_null()).any()).item()
-            )
-            or (
-                (b" " in rows or b"\t" in rows)
-                and any(c.str.contains(r"^[ \t]|[ \t]$").any() for c in cells if c.dtype == pl.String)
-            )
+            or reduce(and_, (column.is_null() for column in cells)).any()
+            or any((c.str.starts_with(pad) | c.str.ends_with(pad)).any() for c in text for pad in pads)
         )
         return None if irregular else cells
 

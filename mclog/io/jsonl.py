@@ -13,7 +13,7 @@ import polars as pl
 
 from mclog.errors import MclogError
 from mclog.io import lines
-from mclog.io.dtypes import MAX_DEPTH, too_deep
+from mclog.io.dtypes import MAX_DEPTH, common_type, field_types, inner_type, too_deep
 from mclog.io.files import File
 from mclog.io.parts import MAX_COLUMNS, Kind, Piece, decoding, too_wide
 from mclog.io.spill import Spill
@@ -38,18 +38,23 @@ class JsonLinesTable:
     def __init__(self, file: File, spill: Spill) -> None:
         self.name, self._file, self._spill = file.name, file, spill
         # A key such as `truncated` may first appear on any line, so all of them are looked at.
-        self.columns: list[str] = []
+        self._types: dict[str, pl.DataType] = {}
         blocks = self._blocks()
         first = [(block, False) for block in islice(blocks, 1)]
-        for block, is_known in chain(first, lines.in_parallel(self._has_known_keys, blocks)):
-            if not is_known:
+        for block, fits in chain(first, lines.in_parallel(self._fits_types, blocks)):
+            if not fits:
                 check_depth(block, self.name)
-                self.columns = list(dict.fromkeys(self.columns + self._keys(block)))
-            if len(self.columns) > MAX_COLUMNS:
+                found = self._inferred_types(block).items()
+                known = self._types
+                self._types = known | {
+                    key: common_type(known.get(key, t), t) or pl.String() for key, t in found
+                }
+            if len(self._types) > MAX_COLUMNS:
                 raise too_wide(self.name)
+        self.columns = list(self._types)
 
     def pieces(self, kinds: Mapping[str, Kind]) -> list[Piece]:
-        parsers = partial(_parse, list(kinds)), partial(self._parse_irregular, kinds)
+        parsers = partial(self._parse, kinds), partial(self._parse_irregular, kinds)
         return self._spill.stage(lines.typed_frames(self._blocks(), kinds, *parsers), untyped=True)
 
     def _blocks(self) -> Iterator[bytes]:
@@ -70,23 +75,25 @@ class JsonLinesTable:
         with decoding(self.name, "one JSON array of objects"):
             return "\n".join(map(json.dumps, json.loads(text))).encode()
 
-    def _has_known_keys(self, block: bytes) -> bool:
-        """Whether each line is a shallow object with no new key: four times quicker than to parse it."""
-        spellings = (
-            json.dumps(key, ensure_ascii=escaped) for key in self.columns for escaped in (True, False)
-        )
-        known = "|".join(map(pl.escape_regex, dict.fromkeys(spellings)))
-        text, other = r'"(?:[^"\\\n]|\\.)*"', r'[^"\[\]{}\n]'
-        nested = text
-        for _ in range(4):
-            nested = rf"(?:{text}|[\[{{](?:{other}|{nested})*[\]}}])"
-        pattern = rf"\A(?:\s*\{{(?:\s*(?:{known})\s*:\s*(?:{nested}|[-+.0-9A-Za-z]+)\s*,?)*\}})*\s*\z"
+    def _fits_types(self, block: bytes) -> bool:
+        """Whether no line has a new key or field. To match them is four times quicker than to infer them."""
+        pattern = rf"\A(?:\s*{_pattern(pl.Struct(self._types))})*\s*\z"
         return bool(pl.Series([block]).cast(pl.String).str.contains(pattern, strict=False)[0])
 
-    def _keys(self, block: bytes) -> list[str]:
+    def _inferred_types(self, block: bytes) -> Mapping[str, pl.DataType]:
         with suppress(pl.exceptions.PolarsError):
-            return pl.scan_ndjson(block, infer_schema_length=None).collect_schema().names()
-        return list(dict.fromkeys(key for record in self._records(block) for key in record))
+            return pl.scan_ndjson(block, infer_schema_length=None).collect_schema()
+        return dict.fromkeys((key for record in self._records(block) for key in record), pl.String())
+
+    def _parse(
+        self, kinds: Mapping[str, Kind], block: bytes, expected: Mapping[str, pl.DataType]
+    ) -> pl.DataFrame | None:
+        schema = {name: t for name in kinds if (t := self._types[name]).is_nested() and kinds[name] != "raw"}
+        schema |= {name: t for name, t in expected.items() if t.is_numeric() or t == pl.Boolean}
+        frame = pl.read_ndjson(block, schema=dict.fromkeys(kinds, pl.String()) | schema)
+        # polars garbles a nested value that it reads as text.
+        text = [column.alias("cell") for column in frame if column.dtype == pl.String]
+        return None if any((c.str.starts_with("[") | c.str.starts_with("{")).any() for c in text) else frame
 
     def _parse_irregular(self, kinds: Mapping[str, Kind], block: bytes) -> pl.DataFrame:
         """Python's parser takes NaN, and tells a nested value from text that looks like one."""
@@ -116,19 +123,20 @@ class JsonLinesTable:
             yield record
 
 
-def _parse(names: list[str], block: bytes, expected: Mapping[str, pl.DataType]) -> pl.DataFrame | None:
-    """Nested values are read as text and then decoded, since a given type would drop any new field."""
-    scalars = {name: dtype for name, dtype in expected.items() if dtype.is_numeric() or dtype == pl.Boolean}
-    frame = pl.read_ndjson(block, schema=dict.fromkeys(names, pl.String()) | scalars)
-    columns = {}
-    for column in frame:
-        if column.dtype == pl.String and column.alias("cell").str.contains(r"^[\[{]").any():
-            # polars spells a nested value without the escapes of its text.
-            if not expected.get(column.name, pl.String()).is_nested() or b"\\" in block:
-                return None
-            column = column.str.json_decode(infer_schema_length=None)
-        columns[column.name] = column
-    return pl.DataFrame(columns)
+def _pattern(dtype: pl.DataType) -> str:
+    """A regular expression for JSON values with no key or nesting that this type lacks."""
+    if isinstance(dtype, pl.Struct):
+        members = "|".join(
+            rf"{pl.escape_regex(spelling)}\s*:\s*{_pattern(inner)}"
+            for key, inner in field_types(dtype).items()
+            for spelling in {json.dumps(key), json.dumps(key, ensure_ascii=False)}
+        )
+        return rf"(?:null|\{{\s*(?:(?:{members})\s*,?\s*)*\}})"
+    if isinstance(dtype, pl.List):
+        return rf"(?:null|\[\s*(?:{_pattern(inner_type(dtype))}\s*,?\s*)*\])"
+    if dtype == pl.Null or dtype.is_integer():
+        return "null" if dtype == pl.Null else "(?:null|-?[0-9]+)"
+    return r'(?:"(?:[^"\\]|\\.)*"|[-+.0-9A-Za-z]+)'
 
 
 def _text(value: object) -> str | None:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, Self
+from typing import Self
 
 import polars as pl
 
@@ -23,10 +23,8 @@ weakref.finalize(tempfile, lambda: None)
 class Spill:
     """Holds frames in memory up to `budget` bytes, and the rest in a temporary folder until it is closed."""
 
-    def __init__(
-        self, budget: int = 200_000_000, compression: Literal["lz4", "uncompressed"] = "uncompressed"
-    ) -> None:
-        self._room, self._compression = budget, compression
+    def __init__(self, budget: int = 200_000_000) -> None:
+        self._room = budget
         self._lock = threading.Lock()
         self._folder: tempfile.TemporaryDirectory[str] | None = None
         self._closed = False
@@ -42,7 +40,7 @@ class Spill:
         packed = io.BytesIO()
         # Narrow integers save about as much room as compression would, in a tenth of the time.
         narrow = {c.name: c.shrink_dtype() if c.dtype == pl.Int64 else c for c in frame}
-        pl.DataFrame(narrow).write_ipc_stream(packed, compression=self._compression)
+        pl.DataFrame(narrow).write_ipc_stream(packed)
         with _temporary_space(), self._lock:
             if self._closed:  # a task may outlive Ctrl-C, and nobody would remove its folder
                 raise ValueError("the spill is closed")

@@ -1,6 +1,6 @@
 """How text becomes values, in logs and policies alike: numbers, flags, labels and times.
 
-polars parses what programs write. Only the cells that it cannot parse have their spelling looked at.
+polars and Arrow parse what programs write. Only other cells have their spelling looked at.
 """
 
 import json
@@ -59,8 +59,10 @@ def plainly_typed(cells: pl.Series, kind: Kind) -> pl.Series:
     if cells.dtype != pl.String or kind == "raw" or not cells.count():
         return cells
     if kind == "flag":
-        with suppress(MclogError):  # the error is raised later, when the row's number is known
-            return as_flags(cells)
+        for true, false in (("true", "false"), ("True", "False"), ("1", "0"), ("TRUE", "FALSE")):
+            if ((flags := cells == true) | (cells == false)).all():
+                return flags
+        return cells
     if (integers := _plain_integers(cells)) is not None:
         return integers
     if kind in ("number", "time"):
@@ -69,12 +71,11 @@ def plainly_typed(cells: pl.Series, kind: Kind) -> pl.Series:
             # With a fraction such as 0.5 among them, 1.250 is not over a thousand.
             fractions = cells.filter(numbers != numbers.floor())
             return numbers if not fractions.str.contains(_EITHER_MARK).all() else cells
-    if kind == "time" and cells.str.contains(r"^(19|2[01])\d\d-").all():
-        first = cells.drop_nulls()[0]
-        zone = "%#z" if re.search("[Z+-]", first[10:]) else ""
-        form = f"%Y-%m-%d{'T' if 'T' in first[:11] else ' '}%H:%M:%S%.f{zone}"
-        times = cells.str.to_datetime(form, time_unit="ns", strict=False, cache=False)
-        return times if times.count() == cells.count() else cells
+    if kind == "time":
+        for dtype in (pa.timestamp("ns"), pa.timestamp("ns", "UTC")):
+            with suppress(pa.ArrowInvalid):  # ISO 8601, which Arrow parses five times quicker than polars
+                cells.head(10).to_arrow().cast(dtype)  # each cell that fails is slow
+                return pl.Series(cells.name, cells.to_arrow().cast(dtype))
     return cells
 
 
@@ -166,8 +167,10 @@ def read_numbers(cells: pl.Series, place: Place, marks: set[str]) -> pl.Series:
     With both, `1.234` and `1,234` are ambiguous; with none, only `1,234` is.
     """
     text = cells.cast(pl.String)
-    if "," not in marks and (numbers := text.cast(pl.Float64, strict=False)).count() == text.count():
-        return numbers
+    if "," not in marks or not text.str.contains(".", literal=True).any():
+        bare = text.str.replace(",", ".", literal=True) if marks == {","} else text
+        if (numbers := bare.cast(pl.Float64, strict=False)).count() == text.count():
+            return numbers
     text = _bare_numbers(text)
     either = text.str.contains(_EITHER_MARK)
     if len(marks) != 1:

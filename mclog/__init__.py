@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from mclog.api.report import report as report
     from mclog.api.simulate import simulate as simulate
     from mclog.api.solve import solve as solve
+    from mclog.estimators.base import Estimator as Estimator
+    from mclog.estimators.base import Fit as Fit
     from mclog.simulators.writer import LogWriter as LogWriter
 
 __version__ = "0.1.0"
@@ -23,6 +25,7 @@ _COMMANDS = ("estimate", "compare", "improve", "check", "report", "convert", "si
 _HOMES = {
     **{name: f"api.{name}" for name in _COMMANDS},
     "LogWriter": "simulators.writer",
+    **dict.fromkeys(("Estimator", "Fit"), "estimators.base"),
 }
 __all__ = ["MclogError", "UsageError", *_HOMES]
 

@@ -31,10 +31,8 @@ _rows_seen = 0
 
 
 def subroutine(function: F) -> F:
-    """Mark a function that kernels call.
-
-    Keep it in the file of those kernels: numba's cache notices changes to a kernel's own file only.
-    """
+    """Mark a function that kernels call."""
+    vars(function)["is_subroutine"] = True
     _unregistered.append(function)
     return function
 

@@ -2,8 +2,11 @@
 
 # mypy: disable-error-code="no-untyped-call"
 
+import hashlib
+import inspect
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -35,6 +38,13 @@ class _QuickCache(FunctionCache):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
         self._cache_file.__class__ = _LabelledFiles
+        # numba looks only at the kernel's own file, but the subroutines that it imports are compiled into it.
+        called = [
+            each for each in function.__globals__.values() if getattr(each, "is_subroutine", False) is True
+        ]
+        files = sorted({inspect.getfile(each) for each in called})
+        digests = [hashlib.sha256(Path(file).read_bytes()).digest() for file in files]
+        self._cache_file._source_stamp = self._cache_file._source_stamp, digests
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         rtsys.initialize(target_context)

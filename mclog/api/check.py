@@ -1,13 +1,35 @@
-"""`mclog.check`."""
+"""`mclog.check`: all that can be said against a log, from the pass that estimates on it."""
 
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Literal, Unpack
 
-from mclog.analyses.checking import checking
-from mclog.analyses.evaluation import Settings
+import numpy as np
+
+from mclog.diagnostics.overlap import coverage
+from mclog.diagnostics.profile import Lengths, Profile
+from mclog.diagnostics.propensity import PropensitySums, PropensityTest, test_propensities
+from mclog.errors import MclogError, UsageError
+from mclog.estimators.answers import estimate_result
+from mclog.estimators.evaluate import Evaluation, Extras, behavior_column, evaluate
+from mclog.estimators.settings import Settings
+from mclog.log.intake import Intake
+from mclog.log.layout import Needs
 from mclog.log.log import Log, open_log
+from mclog.log.sample import Accumulators
 from mclog.options import Reading
+from mclog.policies.binding import bound, view_for
 from mclog.policies.choice import Choice, choose_target
-from mclog.results.check import Check
+from mclog.results.check import Check, Endings, EpisodeLengths, Finding, HeavyEpisode, TargetCheck
+from mclog.results.values import Note, finite
+from mclog.stats.moments import effective_size, mean_weight
+
+# Notes of an estimate that a check says in its own way, or that concern only intervals.
+_LEFT_OUT = (
+    *("unlogged_actions", "tables_skipped", "unknown_interval", "open_interval", "try_model"),
+    *("impossible_probabilities", "in_sample"),
+)
 
 
 def check(
@@ -18,15 +40,153 @@ def check(
     scheduler: object = None,
     **reading: Unpack[Reading],
 ) -> Check:
-    """Every problem of a log, its episodes' lengths and endings, and how well it covers a target.
+    """List every problem of a log, and say how well it covers a target.
 
-    Faults in the rows are listed in the result, whose `trusted` is then False. MclogError is raised only if
-    the log or the target cannot be opened.
+    Parameters
+    ----------
+    log : path, list of paths, or frame
+        Files, folders or globs, or a polars, pandas or Arrow table, with a row for each decision.
+    target : policy, optional
+        A table (a path, a frame or a dict), "uniform", the name of a column of probabilities, or a function
+        of a frame of states. By default the column `target_prob`, if the log has one.
+    missing_states : {"error", "behavior"}
+        Refuse a logged state that a table lacks, or keep the logging policy there.
+    scheduler : str or dask.distributed.Client, optional
+        Run on this Dask cluster.
+    **reading
+        Which column has which role, as in `reward="click"`, and what an episode is, as in `bandit=True`.
+
+    Returns
+    -------
+    Check
+        `trusted` is False if there are `problems`. `lengths`, `endings`, `probabilities` and `targets`
+        describe the log.
+
+    Raises
+    ------
+    MclogError
+        Only if the log or the target cannot be opened.
+
+    Examples
+    --------
+    >>> mclog.check("data/blackjack.parquet").trusted
+    True
     """
-    settings = Settings(missing_states=missing_states)
-
-    def choose(opened: Log) -> list[Choice]:
-        return [choice] if (choice := choose_target(opened, target)) else []
-
+    settings = Settings.checked(missing_states=missing_states, in_sample=True)
     with open_log(log, reading, scheduler) as opened:
-        return checking(opened, choose, settings)
+        return checked(opened, [choice] if (choice := choose_target(opened, target)) else [], settings)
+
+
+def _logs_probabilities(log: Log) -> bool:
+    return bool(behavior_column(log)) and not log.reading.get("estimate_behavior")
+
+
+def checked(log: Log, choices: Sequence[Choice], settings: Settings) -> Check:
+    """Whatever would make `estimate` refuse the log is a problem here, and not an error."""
+    needs = Needs(states=log.has_states, actions="action" in log.roles, behavior=_logs_probabilities(log))
+    blanks = {"lengths": Lengths, "profile": partial(Profile, len(choices), False)}
+    try:
+        evaluation = evaluate(
+            log, choices, settings, Extras(None, blanks=blanks, needs=needs, faults_allowed=True)
+        )
+        return findings(evaluation, estimate_result(evaluation, None).notes)
+    except UsageError:
+        raise
+    except MclogError as error:
+        refusal = Finding("refused", str(error))
+    # Nothing could be scored, but the rows can still be examined.
+    try:
+        view = view_for(log, choices, needs)
+        tested = {"propensity": partial(PropensitySums, 0)} if needs.behavior else {}
+        intake = bound(view, [], 1.0, 0, weighed=needs.behavior).examine({"lengths": Lengths, **tested})
+    except MclogError:
+        return Check(False, None, None, [refusal], [], None, None, None, [], {}, log.name)
+    test, faults = None, intake.problems.listed()
+    if tested and intake.summary["lengths"].episodes:
+        with suppress(MclogError):  # which is the refusal in hand
+            test = test_propensities(intake.summary["propensity"], behavior_column(log), [])
+    is_fault = bool(faults) and refusal.message.startswith(faults[0].message)
+    return _result(log, intake, test, [] if is_fault else [refusal], [], [])
+
+
+def findings(evaluation: Evaluation, notes: Sequence[Note]) -> Check:
+    """Merges the unfinished episodes into the pass's sums, so it must be the last to use those."""
+    targets = [_target(evaluation, number) for number in evaluation.log.targets]
+    test = next((test for test in evaluation.tests if test.problems), (*evaluation.tests, None)[0])
+    notes = [note for note in notes if note.code not in _LEFT_OUT]
+    return _result(evaluation.log.sample.view.log, evaluation.intake, test, [], notes, targets)
+
+
+def _result(
+    log: Log,
+    intake: Intake[Accumulators],
+    test: PropensityTest | None,
+    refusals: list[Finding],
+    notes: list[Note],
+    targets: list[TargetCheck],
+) -> Check:
+    problems = [Finding(p.code, p.message, p.count, p.file, p.first) for p in intake.problems.listed()]
+    problems += [*refusals, *(test.problems if test else ())]
+    lengths = endings = None
+    if (seen := (intake.with_undecided() if intake.undecided else intake.summary)["lengths"]).episodes:
+        counts = [getattr(seen, flag) if flag in log.roles else None for flag in ("terminated", "truncated")]
+        lengths, endings = _lengths(seen), Endings(counts[0], counts[1], intake.census.unfinished)
+    return Check(
+        trusted=not problems,
+        episodes=intake.census.episodes,
+        steps=intake.census.steps,
+        problems=problems,
+        notes=[*notes, *(test.notes if test else ()), *_untested(log)],
+        lengths=lengths,
+        endings=endings,
+        probabilities=test.summary if test else None,
+        targets=targets,
+        columns=intake.layout.columns_used(),
+        log=log.name,
+    )
+
+
+def _untested(log: Log) -> list[Note]:
+    if log.reading.get("density"):
+        return [Note("untested_densities", "Densities cannot be tested against the actions that they chose.")]
+    if _logs_probabilities(log) or log.reading.get("estimate_behavior"):
+        return []
+    message = (
+        "No column of probabilities was found, so only the logging policy can be evaluated. "
+        "Name one with --behavior-prob, or count them with --estimate-behavior."
+    )
+    return [Note("no_probabilities", message)]
+
+
+def _lengths(seen: Lengths) -> EpisodeLengths:
+    bins = seen.histogram.bins()
+    median, p99 = (int(bins.quantile(share)) for share in (0.5, 0.99))
+    return EpisodeLengths(int(bins.low[0]), median, seen.steps / seen.episodes, p99, int(bins.high[-1]), bins)
+
+
+@np.errstate(over="ignore")
+def _target(evaluation: Evaluation, number: int) -> TargetCheck:
+    log, weights = evaluation.log, evaluation.sums["profile"].weights[number]
+    cells, episodes = log.moments[number], log.extremes.episodes
+    bins, heaviest, curve, top = weights.histogram.bins(), [], [], None
+    if total := bins.mass.sum():
+        counts, held = np.cumsum(bins.size[::-1]), np.cumsum(bins.mass[::-1]) / total
+        counts, held = np.append(0, counts), np.append(0, held)
+        top = float(np.interp(np.ceil(episodes / 100), counts, held))
+        steps = np.unique(np.geomspace(1, episodes, 120).round())
+        curve = list(zip((steps / episodes).tolist(), np.interp(steps, counts, held).tolist(), strict=True))
+        for logarithm, _, episode, total_return, length in weights.heaviest:
+            share = float(np.exp2(logarithm - weights.histogram.scale) / total)
+            weight = finite(np.exp2(logarithm)) or None
+            heaviest.append(HeavyEpisode(episode, weight, min(share, 1.0), total_return, length))
+    size, mean = float(effective_size(cells)[0]), finite(mean_weight(cells)[0])
+    zero = float(1 - bins.size.sum() / episodes)
+    codes, covered = log.sample.codes, None
+    if log.target_probs and (probs := log.target_probs.by_pair(number, codes)) is not None:
+        visits = evaluation.sums["visits"]
+        counts = (
+            visits.states.cells["visits"][: codes.state_count],
+            visits.pairs.cells["visits"][: len(probs)],
+        )
+        covered = coverage(log.sample.targets[number], probs, codes, *counts)
+    return TargetCheck(evaluation.choices[number].name, size, mean, zero, top, heaviest, covered, curve)

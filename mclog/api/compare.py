@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Literal, Unpack
 
-from mclog.analyses.comparison import comparison
-from mclog.analyses.evaluation import Evaluation, Settings
-from mclog.analyses.request import Request
 from mclog.errors import UsageError
-from mclog.log.layout import Needs
+from mclog.estimators.answers import comparison_result
+from mclog.estimators.base import Estimator
+from mclog.estimators.evaluate import Extras, evaluate
+from mclog.estimators.settings import Settings
 from mclog.log.log import open_log
 from mclog.options import Reading
 from mclog.policies.choice import choose_targets, named_columns
@@ -18,7 +18,7 @@ def compare(
     log: object,
     *,
     target: object = None,
-    estimator: str | Sequence[str] | None = None,
+    estimator: str | Estimator | Sequence[str | Estimator] | None = None,
     interval: Literal["default", "bound", "bootstrap"] = "default",
     quantiles: float | str | Sequence[float] | None = None,
     cvar: float | str | Sequence[float] | None = None,
@@ -33,15 +33,51 @@ def compare(
     scheduler: object = None,
     **reading: Unpack[Reading],
 ) -> Comparison:
-    """Rank a list of targets beside the logging policy, and name a winner if the log shows one.
+    """Rank several targets beside the logging policy, and name a winner if the log shows one.
 
-    Each target is anything that `estimate` takes. `target_prob` and `target_logp` take lists of columns here.
-    So do `q_column` and `v_column`, in the order of the targets.
+    Parameters
+    ----------
+    log : path, list of paths, or frame
+        Files, folders or globs, or a polars, pandas or Arrow table, with a row for each decision.
+    target : list of policies
+        Each is anything that `estimate` takes. `target_prob` and `target_logp` take lists of columns here.
+    q_column, v_column : list of str, optional
+        As in `estimate`, with one for each target.
+    estimator, interval, quantiles, cvar, seed, gamma, level, return_range, missing_states, in_sample
+        As in `estimate`.
+    scheduler : str or dask.distributed.Client, optional
+        Run on this Dask cluster.
+    **reading
+        Which column has which role, as in `reward="click"`, and what an episode is, as in `bandit=True`.
+
+    Returns
+    -------
+    Comparison
+        `ranking` is a frame of all the policies, best first. `winner` is a name, or None. The intervals of
+        the differences hold together at `level`.
+
+    Examples
+    --------
+    >>> result = mclog.compare("data/blackjack.parquet", target=["data/stick_at_20.csv", "uniform"])
+    >>> result.ranking.height
+    3
     """
-    request = Request.checked(estimator, interval, quantiles, cvar, seed, q_column, v_column)
-    settings = Settings(gamma, level, return_range, missing_states, in_sample, request)
+    settings = Settings.checked(
+        estimator=estimator,
+        q_column=q_column,
+        v_column=v_column,
+        gamma=gamma,
+        level=level,
+        return_range=return_range,
+        missing_states=missing_states,
+        in_sample=in_sample,
+        interval=interval,
+        seed=seed,
+        quantiles=quantiles,
+        cvar=cvar,
+    )
     columns = named_columns(reading)
     with open_log(log, reading, scheduler) as opened:
         if not (choices := choose_targets(opened, target, columns)):
             raise UsageError("there is nothing to compare. Give each policy with --target.")
-        return comparison(Evaluation(opened, choices, settings, Needs()).run({}, all_pairs=True))
+        return comparison_result(evaluate(opened, choices, settings, Extras()))

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import Literal, Unpack
 
-from mclog.analyses.estimation import Wishes, estimation
-from mclog.analyses.evaluation import Settings
-from mclog.analyses.request import Request
 from mclog.errors import UsageError
+from mclog.estimators.answers import estimate_result
+from mclog.estimators.base import Estimator
+from mclog.estimators.evaluate import Extras, evaluate
+from mclog.estimators.settings import Settings
 from mclog.io.output import StrPath, check_output, write_tables
 from mclog.log.log import open_log
 from mclog.options import Reading, check_choice
@@ -18,7 +19,7 @@ def estimate(
     log: object,
     *,
     target: object = None,
-    estimator: str | Sequence[str] | None = None,
+    estimator: str | Estimator | Sequence[str | Estimator] | None = None,
     interval: Literal["default", "bound", "bootstrap"] = "default",
     quantiles: float | str | Sequence[float] | None = None,
     cvar: float | str | Sequence[float] | None = None,
@@ -38,16 +39,80 @@ def estimate(
     scheduler: object = None,
     **reading: Unpack[Reading],
 ) -> Estimate:
-    """The logging policy's value, a target's value, and tables of v(s) and q(s, a).
+    """Estimate what the logging policy and a target are worth, with tables of v(s) and q(s, a).
 
-    `log` is a path, a list of paths, or a polars, pandas or Arrow table. `target` is a policy table (a path,
-    a frame or a dict), `"uniform"`, the name of a column of probabilities, or a function of a frame of
-    states. Without it the target is the `target_prob` column, if there is one. `estimator` is a name or a
-    list, whose first is the headline: by default `weighted`, or with `q_column` `doubly_robust`. Raises
-    MclogError if the input cannot give a right answer.
+    Parameters
+    ----------
+    log : path, list of paths, or frame
+        Files, folders or globs, or a polars, pandas or Arrow table, with a row for each decision.
+    target : policy, optional
+        A table (a path, a frame or a dict), "uniform", the name of a column of probabilities, or a function
+        of a frame of states. By default the column `target_prob`, if the log has one.
+    estimator : str, mclog.Estimator, or a list of them, optional
+        "weighted", "ordinary", "per_decision", "weighted_per_decision", "model", "doubly_robust",
+        "weighted_doubly_robust", "all", or your own. The first is the headline, which gets the verdict.
+    interval : {"default", "bound", "bootstrap"}
+        "bound" holds at any sample size, and needs `return_range`. "bootstrap" is often too narrow.
+    quantiles, cvar : float or list of float, optional
+        Also give these quantiles of the return, or the mean of these lowest shares of returns.
+    seed : int
+        Of cross-fitting and of the bootstrap.
+    q_column, v_column : str, optional
+        Your own q(s, a) and the target's mean of it, for the doubly robust estimators.
+    gamma : float
+        The discount.
+    level : float
+        The confidence level of the intervals.
+    return_range : (float, float), optional
+        Bounds on any episode's return, which close an open interval.
+    missing_states : {"error", "behavior"}
+        Refuse a logged state that a table lacks, or keep the logging policy there.
+    visit : {"first", "every"}
+        Which visits the tables count.
+    in_sample : bool
+        Score a learned policy on the episodes that it was learned from, too.
+    by : str, optional
+        Also give the values within each segment of episodes.
+    tables : bool, optional
+        Make the tables even where states hardly repeat, or never.
+    states_out, actions_out : path, optional
+        Write the table of v(s), or of q(s, a).
+    scheduler : str or dask.distributed.Client, optional
+        Run on this Dask cluster.
+    **reading
+        Which column has which role, as in `reward="click"`, and what an episode is, as in `bandit=True`.
+
+    Returns
+    -------
+    Estimate
+        `behavior` and `target` each have a `value`, `ci_low` and `ci_high`. `target` also has the
+        `difference` and the `verdict`. `states`, `actions` and `segments` are polars frames.
+
+    Raises
+    ------
+    MclogError
+        If the input cannot give a right answer.
+
+    Examples
+    --------
+    >>> result = mclog.estimate("data/blackjack.parquet", target="data/stick_at_20.csv")
+    >>> result.target.verdict
+    'inconclusive'
     """
-    request = Request.checked(estimator, interval, quantiles, cvar, seed, q_column, v_column)
-    settings = Settings(gamma, level, return_range, missing_states, in_sample, request)
+    settings = Settings.checked(
+        estimator=estimator,
+        q_column=q_column,
+        v_column=v_column,
+        gamma=gamma,
+        level=level,
+        return_range=return_range,
+        missing_states=missing_states,
+        in_sample=in_sample,
+        interval=interval,
+        seed=seed,
+        quantiles=quantiles,
+        cvar=cvar,
+    )
     check_choice("visit", visit, ("first", "every"))
     outputs = {
         name: path for name, path in (("states", states_out), ("actions", actions_out)) if path is not None
@@ -64,7 +129,7 @@ def estimate(
             opened.roles.require("state")
         if "actions" in outputs:
             opened.roles.require("action")
-        wishes = Wishes(True if outputs else tables, visit == "every", by)
-        result, _ = estimation(opened, choices, settings, wishes, {})
+        extras = Extras(tables=True if outputs else tables, every_visit=visit == "every", by=by)
+        result = estimate_result(evaluate(opened, choices, settings, extras), extras.tables)
     write_tables({path: getattr(result, name) for name, path in outputs.items()})
     return result

@@ -3,10 +3,10 @@
 import os
 from typing import Literal, Unpack
 
-from mclog.analyses.evaluation import Settings
-from mclog.control.improvement import Course, improvement
-from mclog.control.methods import METHODS
+from mclog.control.improvement import METHODS, improvement
+from mclog.control.training_set import ImproveOptions
 from mclog.errors import UsageError
+from mclog.estimators.settings import Settings
 from mclog.io.output import StrPath, check_output
 from mclog.log.log import open_log
 from mclog.options import Reading, check_choice, check_number
@@ -33,14 +33,53 @@ def improve(
     scheduler: object = None,
     **reading: Unpack[Reading],
 ) -> Improvement:
-    """Learn a policy table from a share 1 − `holdout` of the episodes, and score it on the others.
+    """Learn a better policy from some of a log's episodes, and score it on the others.
 
-    `greedy` takes the best action by the q of the logging policy, or of `target`, and `iterate` starts there.
-    An action needs `min_visits` to be chosen. A state with no such action keeps the logging policy.
-    `model` plans in the counted model. So does `safe`, where an action with fewer visits keeps its logged
-    probability.
+    Parameters
+    ----------
+    log : path, list of paths, or frame
+        Files, folders or globs, or a polars, pandas or Arrow table, with a row for each decision.
+    output : path, optional
+        Write the policy table here.
+    method : {"greedy", "iterate", "control", "model", "safe"}
+        The first three are the textbook's Monte Carlo methods. "model" plans in the counted model, and so
+        does "safe", where an action with too few visits keeps its logged probability.
+    target : policy, optional
+        The policy whose q "greedy" uses, and at which "iterate" starts, if not the logging policy.
+    epsilon : float
+        Act at random with this probability, so that the policy is fit to log the next round with.
+    min_visits : int, optional
+        The visits that an action needs to be chosen. A state with no such action keeps the logging policy.
+    holdout : float
+        The share of episodes that is kept for scoring.
+    seed : int
+        Of that split.
+    gamma : float
+        The discount.
+    level : float
+        The confidence level of the intervals.
+    return_range : (float, float), optional
+        Bounds on any episode's return, which close an open interval.
+    missing_states : {"error", "behavior"}
+        Refuse a logged state that a table lacks, or keep the logging policy there.
+    scheduler : str or dask.distributed.Client, optional
+        Run on this Dask cluster.
+    **reading
+        Which column has which role, as in `reward="click"`, and what an episode is, as in `bandit=True`.
+
+    Returns
+    -------
+    Improvement
+        `policy` is the table, `holdout` its score as `estimate` gives it, and `changes` where it gains most.
+
+    Examples
+    --------
+    >>> mclog.improve("data/blackjack.parquet").holdout.target.verdict
+    'better'
     """
-    settings = Settings(gamma, level, return_range, missing_states)
+    settings = Settings.checked(
+        gamma=gamma, level=level, return_range=return_range, missing_states=missing_states
+    )
     check_choice("method", method, METHODS)
     check_number("epsilon", epsilon, 0, 1)
     check_number("holdout", holdout, 0, 1)
@@ -51,12 +90,12 @@ def improve(
     has_start = target is not None or bool(reading.get("target_prob") or reading.get("target_logp"))
     if has_start and not METHODS[method].takes_target:
         raise UsageError(f"--method {method} leaves no use for a target.")
-    course = Course(method, Split.checked(holdout, seed), float(epsilon), min_visits)
+    options = ImproveOptions(method, Split.checked(holdout, seed), float(epsilon), min_visits)
     with open_log(log, reading, scheduler) as opened:
         start = [choice] if has_start and (choice := choose_target(opened, target)) else []
         if output is not None:
             check_output(output, [*opened.paths, *(path for choice in start for path in choice.paths)])
-        result = improvement(opened, start, settings, course, None if output is None else os.fspath(output))
+        result = improvement(opened, start, settings, options, None if output is None else os.fspath(output))
     if output is not None:
         write_policy(result.policy, output)
     return result

@@ -1,23 +1,36 @@
-"""`mclog.report`."""
+"""`mclog.report`: everything that the page shows, from one pass."""
 
 import os
 import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Literal, Unpack
 
-from mclog.analyses.evaluation import Settings
-from mclog.analyses.reporting import reporting
+import numpy as np
+import polars as pl
+
+from mclog import __version__
+from mclog.api.check import checked, findings
+from mclog.diagnostics.profile import Lengths, Profile
+from mclog.estimators.answers import comparison_result, estimate_result
+from mclog.estimators.evaluate import Evaluation, Extras, behavior_column, evaluate
+from mclog.estimators.settings import Settings
 from mclog.io.files import without_query
 from mclog.io.output import StrPath, check_output, whole_file
-from mclog.log.log import open_log
+from mclog.log.layout import Needs
+from mclog.log.log import Log, open_log
 from mclog.options import Reading
-from mclog.policies.choice import choose_targets, named_columns
+from mclog.policies.choice import Choice, choose_targets, named_columns
+from mclog.results.frames import nullable
 from mclog.results.page import charts_module
-from mclog.results.report import Report
+from mclog.results.report import Provenance, Report
+from mclog.stats.intervals import value_interval
+from mclog.stats.moments import WeightedMoments, merge_cells, ordinary, weighted
 
 # A shell's pattern may stand for thousands of files.
 _MOST_LOGS = 20
+MOST_RANGES = 40
 
 
 def report(
@@ -34,11 +47,40 @@ def report(
     scheduler: object = None,
     **reading: Unpack[Reading],
 ) -> Report:
-    """Estimate, compare and check in one pass, and write it all to `output` as one self-contained page.
+    """Estimate, compare and check in one pass, and write it all as one self-contained page.
 
-    `target` is one policy or a list. Without `output` nothing is written, and `.plot()` draws the charts.
+    Parameters
+    ----------
+    log : path, list of paths, or frame
+        Files, folders or globs, or a polars, pandas or Arrow table, with a row for each decision.
+    target : policy or list of policies, optional
+        As in `estimate` and `compare`.
+    output : path, optional
+        The .html file to write. Without it, the result's `.plot()` draws the charts.
+    gamma, level, return_range, missing_states, in_sample, tables
+        As in `estimate`.
+    scheduler : str or dask.distributed.Client, optional
+        Run on this Dask cluster.
+    **reading
+        Which column has which role, as in `reward="click"`, and what an episode is, as in `bandit=True`.
+
+    Returns
+    -------
+    Report
+        It holds the `estimate`, the `comparison` if there are several targets, the `check` and the `verdict`.
+
+    Examples
+    --------
+    >>> mclog.report("data/blackjack.parquet").check.trusted
+    True
     """
-    settings = Settings(gamma, level, return_range, missing_states, in_sample)
+    settings = Settings.checked(
+        gamma=gamma,
+        level=level,
+        return_range=return_range,
+        missing_states=missing_states,
+        in_sample=in_sample,
+    )
     document = None if output is None else charts_module("document")
     scoring = ("gamma", "level", "return_range", "missing_states", "in_sample")
     changed = {
@@ -51,13 +93,65 @@ def report(
         if output is not None:
             inputs = [*opened.paths, *(path for choice in choices for path in choice.paths)]
             check_output(output, inputs, (".html", ".htm"))
-        result = reporting(opened, choices, settings, tables, command)
+        result = _report(opened, choices, settings, tables, command)
     if document is not None and output is not None:
         result = replace(result, output=os.fspath(output))
         page = document.page(result)
         with whole_file(output) as draft:
             draft.write_text(page, "utf-8", "backslashreplace")
     return result
+
+
+def _report(log: Log, choices: list[Choice], settings: Settings, tables: bool | None, command: str) -> Report:
+    blanks = {"lengths": Lengths, "profile": partial(Profile, len(choices), True)}
+    weighed = bool(behavior_column(log)) and not log.reading.get("estimate_behavior")
+    needs = Needs(actions="action" in log.roles, behavior=weighed)
+    evaluation = evaluate(log, choices, settings, Extras(tables, blanks=blanks, needs=needs))
+    estimate = estimate_result(evaluation, tables)
+    compared = comparison_result(evaluation) if len(choices) > 1 else None
+    settling, returns = _settling(evaluation), _returns(evaluation.sums["profile"])
+    check = findings(evaluation, (compared or estimate).notes)
+    if evaluation.log.held_out:
+        # Only held-out episodes carry the answer, but any episode can cover an action.
+        whole = checked(log, choices, replace(settings, in_sample=True))
+        pairs = zip(check.targets, whole.targets or check.targets, strict=True)
+        targets = [replace(target, coverage=everywhere.coverage) for target, everywhere in pairs]
+        check = replace(check, lengths=whole.lengths, endings=whole.endings, targets=targets)
+    provenance = Provenance(command, __version__, list(evaluation.intake.layout.files))
+    return Report(estimate, compared, check, provenance, None, settling, returns)
+
+
+def _cumulative(stretches: WeightedMoments) -> WeightedMoments:
+    totals = stretches[stretches["visits"] > 0]
+    for place in range(1, len(totals)):
+        merge_cells(totals, np.array([place]), totals[place - 1 : place].copy())
+    # The first few episodes show only noise.
+    return totals[totals["visits"] >= totals["visits"][-1] ** 0.5 / 5]
+
+
+def _settling(evaluation: Evaluation) -> pl.DataFrame:
+    stretches, log, frames = evaluation.sums["profile"].stretches, evaluation.log, []
+    for target, cells in zip([*range(len(stretches) - 1), None], map(_cumulative, stretches), strict=True):
+        low, high = value_interval(cells, log.bounds, log.level, off_policy=target is not None)
+        if target in log.refuted:
+            low = high = np.full(len(cells), np.nan)
+        columns = {"weighted": weighted(cells), "ordinary": ordinary(cells), "ci_low": low, "ci_high": high}
+        frame = pl.DataFrame({"episodes": cells["visits"].astype(np.int64)})
+        frame = frame.with_columns(nullable(name, values) for name, values in columns.items())
+        frames.append(frame.select(pl.lit(target, pl.Int64).alias("target"), pl.all()))
+    return pl.concat(frames)
+
+
+def _returns(profile: Profile) -> pl.DataFrame:
+    of_targets = [weights.returns.bins() for weights in profile.weights]
+    bins = of_targets[0] if of_targets else profile.returns.bins()
+    places, low, high = bins.ranges(MOST_RANGES)
+    frames = []
+    for target, mass in [(None, bins.size), *enumerate(b.mass for b in of_targets)]:
+        shares = np.bincount(places, mass, len(low)) / (mass.sum() or np.nan)
+        frame = pl.DataFrame({"low": low, "high": high}).with_columns(nullable("share", shares))
+        frames.append(frame.select(pl.lit(target, pl.Int64).alias("target"), pl.all()))
+    return pl.concat(frames)
 
 
 def _command(log: object, options: Mapping[str, object], tables: bool | None) -> str:

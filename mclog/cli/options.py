@@ -5,8 +5,8 @@ from typing import Any, TypeVar, get_args
 
 import click
 
+from mclog.estimators import ESTIMATORS, INTERVALS
 from mclog.options import Help, Reading, choices
-from mclog.results.values import ESTIMATORS, INTERVALS
 
 F = TypeVar("F", bound=Callable[..., Any])
 

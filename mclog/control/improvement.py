@@ -1,93 +1,142 @@
-"""Learn on part of a log, and score on the rest."""
+"""Learn a policy on part of a log, and score it on the rest."""
 
 import json
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
 
-from mclog.analyses.estimation import Wishes, estimation
-from mclog.analyses.evaluation import Evaluation, Settings
-from mclog.control.lesson import Lesson
-from mclog.control.methods import METHODS
+from mclog.control import monte_carlo, planning
 from mclog.control.policy import changes_frame, policy_frame
+from mclog.control.training_set import ImproveOptions, LearnedPolicy, TrainingSet
 from mclog.errors import MclogError
+from mclog.estimators.answers import estimate_result
+from mclog.estimators.counted_model import TransitionCounts
+from mclog.estimators.evaluate import Extras, evaluate, whole_log_blanks
+from mclog.estimators.settings import Settings
+from mclog.log.intake import Intake
 from mclog.log.layout import Needs
 from mclog.log.log import Log
+from mclog.log.sample import Accumulators, Where, hardly_repeat
+from mclog.policies.binding import bound, first_pass, learned_here, view_for
 from mclog.policies.choice import Choice, choose_table
+from mclog.policies.counted import PairCounts
 from mclog.policies.fingerprint import Fingerprint
 from mclog.policies.provenance import Provenance, Split
 from mclog.policies.table import load_policy
 from mclog.results.improvement import Improvement
 from mclog.results.values import Note
+from mclog.wording import counted
 
 
-@dataclass(frozen=True)
-class Course:
-    """How to learn."""
+class Method(NamedTuple):
+    learn: Callable[[TrainingSet], LearnedPolicy]
+    # Given the number of targets, the accumulator that sees the learning episodes during the first pass.
+    accumulator: Callable[[int], Any]
+    takes_target: bool = False
+    needs_behavior: bool = False
+    min_visits: int = 1  # the default
 
-    method: str
-    split: Split
-    epsilon: float
-    min_visits: int
+
+METHODS = {
+    "greedy": Method(monte_carlo.greedy, monte_carlo.action_values, takes_target=True),
+    "iterate": Method(monte_carlo.iterate, monte_carlo.action_values, takes_target=True, needs_behavior=True),
+    "control": Method(monte_carlo.control, monte_carlo.action_values, needs_behavior=True),
+    "model": Method(planning.model, TransitionCounts),
+    "safe": Method(planning.safe, TransitionCounts, needs_behavior=True, min_visits=20),
+}
 
 
 def improvement(
-    log: Log, start: list[Choice], settings: Settings, course: Course, output: str | None
+    log: Log, start: list[Choice], settings: Settings, options: ImproveOptions, output: str | None
 ) -> Improvement:
-    method, split = METHODS[course.method], course.split
+    """`start` holds the target that the method starts from, if there is one."""
+    split, keyed_by = options.split, "id" if "episode" in log.roles else "order"
+    training, intake = _training_set(log, start, settings, options, keyed_by)
+    census, fingerprint = intake.census, intake.summary["fingerprint"].fingerprint
+    if learned_here(start, fingerprint):
+        _refuse_leak(start[0], split, fingerprint, log.name)
+    learned, layout = METHODS[options.method].learn(training), training.sample.view.layout
+    signs = fingerprint.sketches[keyed_by].signs()
+    provenance = Provenance(split, fingerprint.log, fingerprint.ids, keyed_by, signs)
+    policy = policy_frame(training, learned).with_columns(learned_from=pl.lit(str(provenance)))
+    if layout.bins:
+        policy = policy.with_columns(bins=pl.lit(json.dumps(layout.bins)))
+    holdout, notes = None, list(learned.notes)
+    if not log.has_states and census.steps > census.episodes:
+        message = "No state column was found, so the policy acts alike at every step. Name one with --state."
+        notes.append(Note("no_state", message))
+    if split.holdout:
+        choice = choose_table(log, replace(load_policy(policy), name=output or "the learned policy"))
+        extras = Extras(tables=None, whole_log=intake.summary)
+        holdout = estimate_result(evaluate(log, [choice], settings, extras), None)
+        if options.method not in ("model", "safe") and any(n.code == "try_model" for n in holdout.notes):
+            message = (
+                "On long episodes whose states repeat, `--method model` often learns a far better policy."
+            )
+            notes.append(Note("try_model", message))
+    elif census.unfinished and log.reading.get("unfinished") != "keep":
+        notes.append(Note("unfinished_episodes", f"Unfinished episodes are left out: {census.unfinished:,}."))
+    return Improvement(
+        method=options.method,
+        episodes=census.episodes,
+        learning_episodes=intake.summary["learning"].episodes,
+        gamma=settings.gamma,
+        epsilon=options.epsilon,
+        iterations=learned.iterations,
+        states=training.codes.state_count,
+        kept_states=int((np.bincount(training.codes.state_of_pair, learned.probs) == 0).sum()),
+        output=output,
+        learned_from=str(provenance),
+        holdout=holdout,
+        notes=notes,
+        columns=holdout.columns if holdout else layout.columns_used(),
+        log=log.name,
+        policy=policy,
+        changes=changes_frame(training, learned),
+    )
+
+
+def _training_set(
+    log: Log, start: list[Choice], settings: Settings, options: ImproveOptions, keyed_by: str
+) -> tuple[TrainingSet, Intake[Accumulators]]:
+    """The first pass."""
+    method, split = METHODS[options.method], options.split
     if log.reading.get("density"):
         raise MclogError(f"{log.name}: a policy table cannot be learned for continuous actions (--density).")
     if split.holdout and not (log.reading.get("estimate_behavior") or method.needs_behavior or start):
         way_out = ", count it from the log with --estimate-behavior, or learn without scoring: --holdout 0"
         log.roles.require("behavior_prob", "behavior_logp", way_out=way_out)
-    needs = Needs(states=log.has_states, actions=True, behavior=method.needs_behavior)
-    evaluation = Evaluation(log, start, replace(settings, in_sample=True), needs)
-    lesson = Lesson(evaluation, split, method.collectors, course.min_visits, course.epsilon)
-    fingerprint = lesson.fingerprint
-    signs = fingerprint.sketches[lesson.keyed_by].signs()
-    provenance = Provenance(split, fingerprint.log, fingerprint.ids, lesson.keyed_by, signs)
-    if evaluation.learned_here:
-        _refuse_leak(start[0], split, fingerprint, log.name)
-    learned = method.learn(lesson)
-    policy = policy_frame(lesson, learned).with_columns(learned_from=pl.lit(str(provenance)))
-    if edges := evaluation.view.layout.bins:
-        policy = policy.with_columns(bins=pl.lit(json.dumps(edges)))
-    holdout, notes = None, list(learned.notes)
-    if not log.has_states and lesson.census.steps > lesson.census.episodes:
-        message = "No state column was found, so the policy acts alike at every step. Name one with --state."
-        notes.append(Note("no_state", message))
-    if split.holdout:
-        written = replace(load_policy(policy), name=output or "the learned policy")
-        choice = replace(choose_table(log, written), fingerprint=fingerprint)
-        holdout, _ = estimation(log, [choice], settings, Wishes(), {})
-        if course.method not in ("model", "safe") and any(note.code == "try_model" for note in holdout.notes):
-            message = (
-                "On long episodes whose states repeat, `--method model` often learns a far better policy."
-            )
-            notes.append(Note("try_model", message))
-    elif lesson.census.unfinished and log.reading.get("unfinished") != "keep":
-        notes.append(
-            Note("unfinished_episodes", f"Unfinished episodes are left out: {lesson.census.unfinished:,}.")
+    weighed = bool(split.holdout or method.needs_behavior or start)
+    needs = Needs(states=log.has_states, actions=True, behavior=weighed)
+    view = view_for(log, start, needs)
+    if hardly_repeat(view) == "states":
+        raise MclogError(
+            f"{log.name}: the states hardly repeat, so no table can be learned. Group them with --bins, or "
+            "name fewer columns with --state."
         )
-    return Improvement(
-        method=course.method,
-        episodes=lesson.census.episodes,
-        learning_episodes=lesson.episodes,
-        gamma=settings.gamma,
-        epsilon=course.epsilon,
-        iterations=learned.iterations,
-        states=lesson.codes.state_count,
-        kept_states=int((np.bincount(lesson.codes.state_of_pair, learned.probs) == 0).sum()),
-        output=output,
-        learned_from=str(provenance),
-        holdout=holdout,
-        notes=notes,
-        columns=holdout.columns if holdout else evaluation.view.layout.columns_used(),
-        log=log.name,
-        policy=policy,
-        changes=changes_frame(lesson, learned),
-    )
+    keys = frozenset([keyed_by, *(choice.provenance.keyed_by for choice in start if choice.provenance)])
+    learning = partial(Where, split.learning, partial(method.accumulator, len(start)))
+    blanks = whole_log_blanks(keys, weighed=bool(split.holdout)) | {
+        "counts": PairCounts,
+        "learning": learning,
+    }
+    sample = bound(view, start, settings.gamma, settings.seed, weighed=weighed)
+    sample, intake = first_pass(sample, blanks, settings.missing_states)
+    sums, pairs = intake.summary, sample.codes.pairs.count
+    if intake.undecided is not None or not pairs:
+        # This refuses to leave out unfinished episodes that matter.
+        evaluate(log, start, replace(settings, in_sample=True), Extras())
+    if not sums["learning"].episodes:
+        raise MclogError(
+            f"{log.name}: of its {counted(intake.census.episodes, 'episode')}, none is left to learn from. "
+            "Hold out fewer with --holdout."
+        )
+    sample = sample.finished().where(split.learning)
+    return TrainingSet(sample, sums["learning"].sums, sums["counts"].counts[:pairs], options), intake
 
 
 def _refuse_leak(start: Choice, new: Split, fingerprint: Fingerprint, log: str) -> None:

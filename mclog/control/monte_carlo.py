@@ -1,67 +1,59 @@
-"""Greedy improvement, policy iteration and off-policy control, from sampled returns."""
+"""Monte Carlo control from a log: greedy improvement, policy iteration and off-policy control."""
 
+import math
 from dataclasses import replace
 from functools import partial
 from hashlib import blake2b
 from itertools import count
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from mclog.analyses.evaluation import Collectors
-from mclog.analyses.tally import Sweep
-from mclog.analyses.visits import VisitCells
-from mclog.compiled import Floats, Ints
-from mclog.control.lesson import Learned, Lesson
+from mclog.compiled import Floats, Ints, kernel
 from mclog.control.policy import policy_frame
-from mclog.estimators.control import Control, learn_backwards
+from mclog.control.training_set import LearnedPolicy, TrainingSet
+from mclog.estimators.value_tables import Visits
 from mclog.log.batch import Batch
-from mclog.log.codes import CodedBatch, Recoding
+from mclog.log.codes import CodedBatch
+from mclog.log.sample import passing
+from mclog.mdp.greedy import TIE, greedy_among
 from mclog.policies.table import PolicyTable
 from mclog.policies.targets import TableTarget
 from mclog.results.values import Note
 from mclog.stats.growth import grown
-from mclog.stats.moments import UNWEIGHTED, weighted
+from mclog.stats.moments import weighted
 from mclog.stats.weights import discounted_returns
 
 MOST_ITERATIONS = 100
 
 
-class _ActionValues:
-    """First-visit q(s, a), of the first target or with none of the logging policy."""
-
-    def __init__(self) -> None:
-        self.table = VisitCells(every=False)
-
-    def add(self, sweep: Sweep) -> None:
-        off_policy = bool(sweep.tally.plan.targets)
-        after = sweep.of(0).weighed.following if off_policy else UNWEIGHTED
-        self.table.add(sweep, sweep.pairs, sweep.codes.pairs.count, after)
-
-    def merge(self, other: Self, recoding: Recoding) -> None:
-        self.table.merge(other.table, recoding.pairs)
-
-    def estimates(self, pairs: int) -> tuple[Floats, Ints]:
-        cells = grown(self.table.cells, pairs)[:pairs]
-        return weighted(cells), cells["visits"].astype(np.int64)
+def action_values(targets: int) -> Visits:
+    """The sums for first-visit q(s, a), of the first target or with none of the logging policy."""
+    return Visits(off_policy=bool(targets), states=False)
 
 
-ACTION_VALUES: Collectors = {"q": _ActionValues}
+def _greedy_by(training: TrainingSet, visits: Visits) -> LearnedPolicy:
+    assert visits.pairs is not None
+    cells = grown(visits.pairs.cells, len(training.counts))[: len(training.counts)]
+    return training.greedy(weighted(cells), cells["visits"].astype(np.int64))
 
 
-def greedy(lesson: Lesson) -> Learned:
-    return lesson.greedy(*lesson.collected["q"].estimates(len(lesson.counts)))
+def greedy(training: TrainingSet) -> LearnedPolicy:
+    """π′(s) = argmaxₐ q(s, a)."""
+    return _greedy_by(training, training.sums)
 
 
-def iterate(lesson: Lesson) -> Learned:
+def iterate(training: TrainingSet) -> LearnedPolicy:
     """Evaluate the policy that would be written, improve it, and repeat."""
-    learned, seen = greedy(lesson), {}
+    learned, seen = greedy(training), {}
     for iteration in count(1):
         seen[_digest(learned)] = iteration
-        target = TableTarget("the policy", PolicyTable("the policy", policy_frame(lesson, learned)))
-        better = lesson.greedy(*lesson.again(_ActionValues, target).estimates(len(lesson.counts)))
+        target = TableTarget("the policy", PolicyTable("the policy", policy_frame(training, learned)))
+        better = _greedy_by(
+            training, *replace(training.sample, targets=[target]).reduce(partial(action_values, 1))
+        )
         # Where no logged episode follows the policy to its end, there is no reason to change it.
-        informed = lesson.of_state(better.probs) > 0
+        informed = training.of_state(better.probs) > 0
         probs, q = np.where(informed, better.probs, learned.probs), np.where(informed, better.q, learned.q)
         learned = replace(better, probs=probs, q=q, iterations=iteration + 1)
         if (earlier := seen.get(_digest(learned))) == iteration:
@@ -77,34 +69,83 @@ def iterate(lesson: Lesson) -> Learned:
     return replace(learned, notes=[Note("not_converged", message)])
 
 
-def _digest(learned: Learned) -> bytes:
+def _digest(learned: LearnedPolicy) -> bytes:
     return blake2b(learned.probs.tobytes()).digest()
+
+
+class Control(NamedTuple):
+    """By pair: q, log C and the number of updates. By state: the greedy pair, or −1, and the highest q.
+
+    W and C are held as logarithms, since a product of 1/b soon overflows.
+    """
+
+    q: Floats
+    log_c: Floats
+    updates: Ints
+    best: Ints
+    highest: Floats
+
+    @classmethod
+    def blank(cls, states: int, pairs: int) -> "Control":
+        by_pair = np.full(pairs, np.nan), np.full(pairs, -np.inf), np.zeros(pairs, np.int64)
+        return cls(*by_pair, np.full(states, -1), np.full(states, -np.inf))
+
+
+@kernel
+def learn_backwards(
+    control: Control,
+    menu: Ints,
+    spans: Ints,
+    states: Ints,
+    pairs: Ints,
+    returns: Floats,
+    log_b: Floats,
+    offsets: Ints,
+) -> None:
+    """State s has the pairs menu[spans[s, 0] : spans[s, 1]], in the order of their actions."""
+    q, log_c, updates, best, highest = control
+    for episode in range(len(offsets) - 1):
+        log_w = 0.0
+        for t in range(offsets[episode + 1] - 1, offsets[episode] - 1, -1):
+            state, pair = states[t], pairs[t]
+            before = q[pair] if updates[pair] else -math.inf
+            log_c[pair] = np.logaddexp(log_c[pair], log_w)
+            mean = q[pair] if updates[pair] else 0.0
+            q[pair] = mean + math.exp(log_w - log_c[pair]) * (returns[t] - mean)
+            updates[pair] += 1
+            if max(before, q[pair]) >= highest[state] - TIE:
+                best[state], highest[state] = greedy_among(
+                    q, updates, menu[spans[state, 0] : spans[state, 1]]
+                )
+            if pair != best[state]:
+                break
+            log_w -= log_b[t]
 
 
 class _Controller:
     """Each episode's updates depend on those before it, so one of these takes the whole log, in order."""
 
-    def __init__(self, lesson: Lesson) -> None:
-        assert lesson.evaluation.behavior is not None
-        self.lesson, self.read_behavior = lesson, lesson.evaluation.behavior.reader()
-        self.control = Control.blank(lesson.codes.state_count, len(lesson.counts))
-        states = lesson.codes.state_of_pair[lesson.order]
+    def __init__(self, training: TrainingSet) -> None:
+        assert training.sample.behavior is not None
+        self.training, self.read_behavior = training, training.sample.behavior.reader()
+        self.control = Control.blank(training.codes.state_count, len(training.counts))
+        states = training.codes.state_of_pair[training.order]
         starts = np.unique(states, return_index=True)[1]
         self.spans = np.column_stack([starts, starts + np.bincount(states)])
 
     def add(self, batch: Batch) -> None:
-        lesson = self.lesson
-        kept = ~batch.unfinished | (lesson.evaluation.log.reading.get("unfinished") == "keep")
-        if len(batch := batch.take(kept & lesson.split.learning(batch))):
-            coded = CodedBatch(batch, lesson.codes)
-            returns = discounted_returns(batch.reward, batch.offsets, lesson.evaluation.settings.gamma)
+        training = self.training
+        if len(batch := passing(batch, training.sample.filters)):
+            coded = CodedBatch(batch, training.codes)
+            returns = discounted_returns(batch.reward, batch.offsets, training.sample.gamma)
             steps = coded.states, coded.pairs, returns, np.array(self.read_behavior(coded).logarithms())
-            learn_backwards(self.control, lesson.order, self.spans, *steps, batch.offsets)
+            learn_backwards(self.control, training.order, self.spans, *steps, batch.offsets)
 
     def merge(self, other: Self) -> None:
         raise TypeError("control cannot be split into parts")
 
 
-def control(lesson: Lesson) -> Learned:
-    state = lesson.evaluation.view.reduce(partial(_Controller, lesson), sequential=True).summary.control
-    return lesson.greedy(np.where(state.updates > 0, state.q, np.nan), state.updates)
+def control(training: TrainingSet) -> LearnedPolicy:
+    """Off-policy Monte Carlo control with weighted importance sampling."""
+    state = training.sample.view.reduce(partial(_Controller, training), sequential=True).summary.control
+    return training.greedy(state.q, state.updates)

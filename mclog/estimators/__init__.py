@@ -1,1 +1,13 @@
-"""The mathematics, on plain arrays and integer codes: no file, label or terminal."""
+"""The estimators, one to a file, and `evaluate`, which runs them on a log."""
+
+# Where each built-in estimator lives. It is imported only when it is named.
+ESTIMATORS = {
+    "weighted": "importance_sampling.WeightedIS",
+    "ordinary": "importance_sampling.OrdinaryIS",
+    "per_decision": "per_decision.PerDecisionIS",
+    "weighted_per_decision": "per_decision.WeightedPerDecisionIS",
+    "model": "model_based.ModelBased",
+    "doubly_robust": "doubly_robust.DoublyRobust",
+    "weighted_doubly_robust": "doubly_robust.WeightedDoublyRobust",
+}
+INTERVALS = ("default", "bound", "bootstrap")

@@ -8,6 +8,7 @@ import numpy as np
 from mclog.compiled import Bools, Floats, Ints
 from mclog.log.batch import Batch, remembered
 from mclog.log.codes import CodedBatch, Recoding, StateActionIndex
+from mclog.log.ids import mixed
 from mclog.log.layout import EXTRA
 from mclog.stats.weights import Scaled, Weighed, discounted_returns, from_logarithms, scaled, weigh
 
@@ -34,7 +35,7 @@ Reader = Callable[[CodedBatch], ActionProbs]
 class Episodes(CodedBatch):
     """Some thousands of whole episodes. Each array is computed when first asked for.
 
-    Row t holds Sₜ, Aₜ and the reward Rₜ₊₁ that followed, and episode e is rows offsets[e] … offsets[e + 1] − 1.
+    Row t holds Sₜ, Aₜ and the reward Rₜ₊₁ that followed. Episode e is rows offsets[e] … offsets[e + 1] − 1.
     `states` and `pairs` number each row's state, and its state and action, by the index `codes`.
     """
 
@@ -43,13 +44,15 @@ class Episodes(CodedBatch):
         batch: Batch,
         codes: StateActionIndex,
         gamma: float,
+        seed: int,
         targets: Sequence[Reader],
         behavior: Reader | None,
     ) -> None:
         super().__init__(batch, codes)
         self.gamma, self.offsets, self.reward = gamma, batch.offsets, batch.reward
-        self._read_targets, self._read_behavior = targets, behavior
-        self._latest: tuple[int, ImportanceWeights] | None = None
+        self._seed, self._read_targets, self._read_behavior = seed, targets, behavior
+        self._weights: dict[int, ImportanceWeights] = {}
+        self._latest: ImportanceWeights | None = None
 
     def __len__(self) -> int:
         return len(self.batch)
@@ -75,20 +78,30 @@ class Episodes(CodedBatch):
         return self._read_behavior(self)
 
     def weights(self, target: int) -> "ImportanceWeights":
-        """Those of the target with this number. Only the latest are kept, as there may be many targets."""
-        if self._latest is None or self._latest[0] != target:
+        """Those of the target with this number. There may be many, so only the latest keeps its products."""
+        if target not in self._weights:
             probs = self._read_targets[target](self)
-            weights = ImportanceWeights(probs, self.behavior_probs, self.reward, self.offsets, self.gamma)
-            self._latest = target, weights
-        return self._latest[1]
+            settings = self.behavior_probs, self.reward, self.offsets, self.gamma
+            self._weights[target] = ImportanceWeights(probs, *settings)
+        if self._latest not in (None, self._weights[target]):
+            for name in ("ratios", "products"):
+                vars(self._latest).pop(name, None)
+        self._latest = self._weights[target]
+        return self._latest
+
+    def groups(self, count: int) -> Ints:
+        """Deal the episodes at random into folds or groups, by their ids and the seed alone.
+
+        The mixing differs from that of a holdout with the same seed, so the two are unrelated.
+        """
+        return (mixed(mixed(self.batch.keys + mixed(np.array([self._seed], np.int64)))) >> 1) % count
 
     def where(self, keep: Bools) -> "Episodes":
         """Some of the episodes, under the same codes."""
         if keep.all():
             return self
-        part = Episodes(
-            self.batch.take(keep), self.codes, self.gamma, self._read_targets, self._read_behavior
-        )
+        readers = self._read_targets, self._read_behavior
+        part = Episodes(self.batch.take(keep), self.codes, self.gamma, self._seed, *readers)
         if coded := [name for name in ("states", "pairs") if name in vars(self)]:
             rows = np.repeat(keep, self.batch.lengths)
             vars(part).update({name: vars(self)[name][rows] for name in coded})

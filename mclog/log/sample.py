@@ -29,6 +29,14 @@ class ActionSource(Protocol):
     def reader(self) -> Reader: ...
 
 
+def passing(batch: Batch, filters: Sequence[Filter]) -> Batch:
+    return batch.take(np.logical_and.reduce([keeps(batch) for keeps in filters])) if filters else batch
+
+
+def _finished(batch: Batch) -> Bools:
+    return ~batch.unfinished
+
+
 class Accumulators:
     """Several accumulators that ride on one pass, and share its codes of states and pairs."""
 
@@ -36,22 +44,27 @@ class Accumulators:
         self,
         blanks: Mapping[Any, Blank],
         gamma: float,
+        seed: int,
         targets: Sequence[ActionSource],
         behavior: ActionSource | None,
         filters: Sequence[Filter],
     ) -> None:
-        self.codes, self.gamma, self.filters = StateActionIndex(), gamma, filters
+        self.codes, self.gamma, self.seed, self.filters = StateActionIndex(), gamma, seed, filters
         self.sums = {key: blank() for key, blank in blanks.items()}
         self.readers = [target.reader() for target in targets], behavior.reader() if behavior else None
 
     def __getitem__(self, key: object) -> Any:
         return self.sums[key]
 
+    def get(self, key: object) -> Any:
+        return self.sums.get(key)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self.sums
+
     def add(self, batch: Batch) -> None:
-        if self.filters:
-            batch = batch.take(np.logical_and.reduce([keeps(batch) for keeps in self.filters]))
-        if len(batch):
-            episodes = Episodes(batch, self.codes, self.gamma, *self.readers)
+        if len(batch := passing(batch, self.filters)):
+            episodes = Episodes(batch, self.codes, self.gamma, self.seed, *self.readers)
             for accumulator in self.sums.values():
                 accumulator.update(episodes)
 
@@ -69,14 +82,16 @@ class Where:
     """An accumulator that sees only the episodes that `keep` marks."""
 
     def __init__(self, keep: Filter, blank: Blank) -> None:
-        self.keep, self.sums = keep, blank()
+        self.keep, self.sums, self.episodes = keep, blank(), 0
 
     def update(self, episodes: Episodes) -> None:
         if len(part := episodes.where(self.keep(episodes.batch))):
             self.sums.update(part)
+            self.episodes += len(part)
 
     def merge(self, other: Self, recoding: Recoding) -> None:
         self.sums.merge(other.sums, recoding)
+        self.episodes += other.episodes
 
 
 @dataclass(frozen=True)
@@ -85,6 +100,7 @@ class Sample:
 
     view: View
     gamma: float = 1.0
+    seed: int = 0
     targets: Sequence[Any] = ()
     behavior: ActionSource | None = None
     filters: Sequence[Filter] = ()
@@ -93,10 +109,14 @@ class Sample:
     def where(self, keep: Filter) -> Self:
         return replace(self, filters=[*self.filters, keep])
 
+    def finished(self) -> Self:
+        """For later passes: without the unfinished episodes that the first one only kept apart."""
+        return self if self.view.log.reading.get("unfinished") else self.where(_finished)
+
     def examine(self, blanks: Mapping[Any, Blank]) -> Intake[Accumulators]:
         """A pass that lists the rows' faults. It keeps unfinished episodes apart, unless the user chose."""
-        policies = self.targets, self.behavior
-        return self.view.examine(partial(Accumulators, blanks, self.gamma, *policies, self.filters))
+        settings = self.gamma, self.seed, self.targets, self.behavior, self.filters
+        return self.view.examine(partial(Accumulators, blanks, *settings))
 
     def reduce(self, *blanks: Blank) -> list[Any]:
         """A pass that fills one accumulator of each kind. Their states and pairs have this sample's codes."""

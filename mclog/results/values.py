@@ -5,11 +5,6 @@ from dataclasses import dataclass
 from typing import Literal
 
 Verdict = Literal["better", "worse", "inconclusive"]
-ESTIMATORS = (
-    *("weighted", "ordinary", "per_decision", "weighted_per_decision"),
-    *("model", "doubly_robust", "weighted_doubly_robust"),
-)
-INTERVALS = ("default", "bound", "bootstrap")
 
 
 def finite(number: float) -> float | None:
@@ -35,6 +30,11 @@ class Value:
     @classmethod
     def of(cls, value: float, low: float, high: float) -> "Value":
         return cls(finite(value), finite(low), finite(high))
+
+    def __neg__(self) -> "Value":
+        return Value(
+            *(None if number is None else -number for number in (self.value, self.ci_high, self.ci_low))
+        )
 
     @property
     def sign(self) -> Verdict:

@@ -8,6 +8,8 @@ from mclog.stats.steps import discounts
 from mclog.stats.weights import unscaled
 
 RESAMPLES = 1_000
+# Groups of independent episodes are independent too, so resampling them keeps memory flat and loses little.
+MOST_GROUPS = 8_192
 
 
 def resamples(episodes: Floats, seed: int) -> Floats:

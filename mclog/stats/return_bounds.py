@@ -18,6 +18,9 @@ class ReturnBounds(NamedTuple):
     episodes: float = math.inf  # how many episodes it was read from
 
 
+UNBOUNDED = ReturnBounds(-math.inf, math.inf)
+
+
 def _extremes(reward: Floats, lasts: Ints) -> tuple[float, float, float, float]:
     """The least and the greatest reward before an episode's last step, and on it."""
     finals, others = reward.take(lasts), reward.copy()
@@ -63,7 +66,7 @@ class RewardExtremes:
         """The length at which episodes are cut off, or that all of them share."""
         return self.longest if self.longest in (self.shortest, self.longest_truncated) else None
 
-    def limits(self, gamma: float, given: tuple[float, float] | None = None) -> ReturnBounds:
+    def bounds(self, gamma: float, given: tuple[float, float] | None = None) -> ReturnBounds:
         """The extreme reward at every step up to the time limit, or for ever, then the extreme final one."""
         if given is not None:
             return ReturnBounds(*given, given=True)

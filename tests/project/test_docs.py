@@ -1,5 +1,6 @@
 """The manual's commands and snippets run, and it names every command, option and note."""
 
+import doctest
 import inspect
 import os
 import re
@@ -89,3 +90,18 @@ def test_every_note_is_in_the_manual():
     source = "".join(path.read_text("utf-8") for path in Path(mclog.__file__).parent.rglob("*.py"))
     manual = "".join(page.read_text("utf-8") for page in PAGES)
     assert [code for code in re.findall(r'Note\(\s*"(\w+)"', source) if f"`{code}`" not in manual] == []
+
+
+@pytest.mark.parametrize("name", [name for name in mclog.__all__ if not name.endswith(("Error", "Fit"))])
+def test_a_public_call_has_a_docstring_whose_example_runs(name, tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "data", tmp_path / "data")
+    monkeypatch.chdir(tmp_path)
+    call = getattr(mclog, name)
+    if inspect.isfunction(call):
+        described = call.__doc__.partition("Parameters\n")[2].partition("Returns\n")
+        assert described[2] and set(inspect.signature(call).parameters) <= set(
+            re.findall(r"\w+", described[0])
+        )
+    example = doctest.DocTestParser().get_doctest(call.__doc__, {"mclog": mclog}, name, None, 0)
+    failed, tried = doctest.DocTestRunner().run(example)
+    assert tried and not failed

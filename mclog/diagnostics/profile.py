@@ -4,10 +4,10 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from mclog.analyses.tally import Sweep
 from mclog.compiled import Floats, Ints
 from mclog.log.batch import Batch
 from mclog.log.codes import Recoding
+from mclog.log.episodes import Episodes
 from mclog.log.layout import ROW
 from mclog.stats.histogram import Histogram, on_one_scale
 from mclog.stats.moments import UNWEIGHTED, add_samples, empty_cells, merge_cells
@@ -27,8 +27,8 @@ class Lengths:
         self.histogram = Histogram()
         self.episodes = self.steps = self.terminated = self.truncated = 0
 
-    def add(self, sweep: Sweep) -> None:
-        batch = sweep.batch
+    def update(self, episodes: Episodes) -> None:
+        batch = episodes.batch
         self.histogram.add(batch.lengths.astype(float))
         terminated = batch.flagged("terminated")
         self.episodes += len(batch)
@@ -50,33 +50,33 @@ class Heavy(NamedTuple):
     steps: int
 
 
-class Weights:
+class WeightProfile:
     """One target's weights by their logarithm, its heaviest episodes, and its weight on each return."""
 
     def __init__(self) -> None:
         self.histogram, self.returns = Histogram(), Histogram()
         self.heaviest: list[Heavy] = []
 
-    def add(self, sweep: Sweep, target: int, with_returns: bool) -> None:
-        logarithms, mass, scale = on_one_scale(sweep.of(target).episode_weights)
+    def add(self, episodes: Episodes, target: int, with_returns: bool) -> None:
+        logarithms, mass, scale = on_one_scale(episodes.weights(target).episode)
         if with_returns:
-            self.returns.add(sweep.episode_returns, mass, scale)
+            self.returns.add(episodes.episode_returns, mass, scale)
         if logarithms.min() < _AS_GOOD_AS_ZERO:
             kept = np.flatnonzero(logarithms >= _AS_GOOD_AS_ZERO)
             self.histogram.add(logarithms[kept], mass[kept], scale)
         else:
             self.histogram.add(logarithms, mass, scale)
-        self._note_heaviest(sweep, logarithms)
+        self._note_heaviest(episodes, logarithms)
 
-    def _note_heaviest(self, sweep: Sweep, logarithms: Floats) -> None:
-        batch, full = sweep.batch, len(self.heaviest) == HEAVIEST
+    def _note_heaviest(self, episodes: Episodes, logarithms: Floats) -> None:
+        batch, full = episodes.batch, len(self.heaviest) == HEAVIEST
         chosen = np.flatnonzero(logarithms >= (self.heaviest[-1].logarithm if full else _AS_GOOD_AS_ZERO))
         if len(chosen) > HEAVIEST:
             chosen = chosen[logarithms[chosen] >= np.partition(logarithms[chosen], -HEAVIEST)[-HEAVIEST]]
         rows = batch.frame[ROW].to_numpy()[batch.firsts[chosen]]
         order = np.lexsort((rows, -logarithms[chosen]))[:HEAVIEST]
         chosen = chosen[order]
-        numbers = (logarithms[chosen], rows[order], sweep.episode_returns[chosen], batch.lengths[chosen])
+        numbers = (logarithms[chosen], rows[order], episodes.episode_returns[chosen], batch.lengths[chosen])
         weights, first_rows, returns, lengths = (array.tolist() for array in numbers)
         ids = batch.frame["episode"].gather(batch.firsts[chosen]).to_list()
         self._keep(list(map(Heavy, weights, first_rows, ids, returns, lengths)))
@@ -94,20 +94,20 @@ class Profile:
     """With `curves`, also returns, and cells by stretch: each target's, then the logging policy's."""
 
     def __init__(self, targets: int, curves: bool) -> None:
-        self.weights, self.returns = [Weights() for _ in range(targets)], Histogram()
+        self.weights, self.returns = [WeightProfile() for _ in range(targets)], Histogram()
         self.stretches = [empty_cells(_STRETCHES) for _ in range(targets + 1 if curves else 0)]
 
-    def add(self, sweep: Sweep) -> None:
+    def update(self, episodes: Episodes) -> None:
         if self.stretches:
-            codes = _stretches(sweep.batch)
-            add_samples(self.stretches[-1], codes, sweep.episode_returns, UNWEIGHTED)
+            codes = _stretches(episodes.batch)
+            add_samples(self.stretches[-1], codes, episodes.episode_returns, UNWEIGHTED)
             if not self.weights:  # else any target's histogram counts them
-                self.returns.add(sweep.episode_returns)
+                self.returns.add(episodes.episode_returns)
         for target, weights in enumerate(self.weights):
-            weights.add(sweep, target, bool(self.stretches))
+            weights.add(episodes, target, bool(self.stretches))
             if self.stretches:
-                swept = sweep.of(target).episode_weights
-                add_samples(self.stretches[target], codes, sweep.episode_returns, swept)
+                swept = episodes.weights(target).episode
+                add_samples(self.stretches[target], codes, episodes.episode_returns, swept)
 
     def merge(self, other: Self, recoding: Recoding) -> None:
         self.returns.merge(other.returns)

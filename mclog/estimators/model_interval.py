@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from mclog.compiled import Floats
-from mclog.estimators.residuals import TESTED_VISITS, Residuals, Terms
+from mclog.diagnostics.markov import TESTED_VISITS, Residuals, ResidualTerms
 from mclog.mdp.chains import DENSE_STATES
 from mclog.mdp.tabular import Solved
 from mclog.stats.intervals import UNSEEN_LIMIT, Interval, student_quantile
@@ -36,7 +36,7 @@ class Sensitivity:
         onward = model.gamma * model.visits / np.maximum(model.followed, 1)
         q = model.reward + model.gamma * ahead
         advantage = q - model.by_state(solved.filled * q)[model.state]
-        self.terms = Terms(
+        self.terms = ResidualTerms(
             *(model.state, model.reward, onward, onward * ahead, self.weight),
             advantage=np.where(solved.kept, self.weight * advantage, 0.0),
             tested=np.where(model.visits >= TESTED_VISITS, self.weight, 0.0),
@@ -68,8 +68,8 @@ class Sensitivity:
         return bool(self.occupancy.sum() > longest and not self.duration_error < 1)
 
 
-class Doubt:
-    """`observed` is the range of the logged returns, and `limits` what any episode could earn.
+class ModelInterval:
+    """`observed` is the range of the logged returns, and `bounds` what any episode could earn.
 
     `longest` is the length of the longest logged episode.
     """
@@ -79,14 +79,14 @@ class Doubt:
         sensitivity: Sensitivity,
         residuals: Residuals,
         observed: tuple[float, float],
-        limits: ReturnBounds,
+        bounds: ReturnBounds,
         longest: int,
     ) -> None:
-        self.sensitivity, self.residuals, self.limits = sensitivity, residuals, limits
+        self.sensitivity, self.residuals, self.bounds = sensitivity, residuals, bounds
         self.solved, self.model = sensitivity.solved, sensitivity.model
         q = self.solved.tables[1]
         self.observed = min(observed[0], q.min()), max(observed[1], q.max())
-        self.outer = min(limits.low, self.observed[0]), max(limits.high, self.observed[1])
+        self.outer = min(bounds.low, self.observed[0]), max(bounds.high, self.observed[1])
         # Where the target would be on outlasting every logged episode, if no limit is known.
         start = self.model.start
         self.beyond = np.zeros_like(start) if self.model.limit else self.solved.chain.after(start, longest)
@@ -95,10 +95,10 @@ class Doubt:
     @cached_property
     def _surprises(self) -> Floats:
         """How far below and above its mean each pair's next outcome could fall."""
-        q, value, limits = self.solved.tables[1], self.solved.value, self.limits
+        q, value, bounds = self.solved.tables[1], self.solved.value, self.bounds
         extremes = np.array([-self.residuals.low, self.residuals.high])
-        if limits.given:
-            extremes = np.maximum(extremes, [value - limits.low, limits.high - value])
+        if bounds.given:
+            extremes = np.maximum(extremes, [value - bounds.low, bounds.high - value])
         # A pair seen once shows no residual, so any other pair's value may stand in for its own.
         return np.hypot(extremes[:, None], np.array([q - q.min(), q.max() - q]) / np.sqrt(self.model.visits))
 
@@ -121,7 +121,7 @@ class Doubt:
     @np.errstate(invalid="ignore")
     def _around(self, value: Floats, known: Floats, margins: Floats, level: float) -> Interval:
         (earned, chance), outer = known.T, self.outer
-        wide = (chance > UNSEEN_LIMIT) | self.limits.given
+        wide = (chance > UNSEEN_LIMIT) | self.bounds.given
         floor, ceiling = (np.where(wide, far, near) for far, near in zip(outer, self.observed, strict=True))
         # A value is a ratio with the rate of exits below it, so as in Fieller's interval it may run off.
         firmness = 1 - self.errors(level) * self.sensitivity.duration_error

@@ -1,4 +1,4 @@
-"""A second look at the log, with the model solved: what each step adds to its error, and the Markov test.
+"""The test of the Markov property, from each step's residual in the solved model.
 
 A step's residual is δ = r + γ v(s′) − q(s, a). To first order, the model's error is the sum of the residuals,
 each times its pair's `weight`: the target's occupancy of the pair over the log's visits to it. If the state
@@ -9,8 +9,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from mclog.compiled import Floats, Ints, kernel
-from mclog.estimators.histories import Histories
+from mclog.compiled import Bools, Floats, Ints, kernel
 
 # What may predict a residual, as a message names it.
 SIGNS = (
@@ -26,9 +25,12 @@ SIGNS = (
 _SIGNS = len(SIGNS) - 1
 # In a pair with fewer visits, the residuals are mostly fitted away.
 TESTED_VISITS = 5
+# In standard errors. With seven statistics, a Markov log fails about once in 2,500.
+MARKOV_LIMIT = 4.0
+_CELLS = 1 << 16
 
 
-class Terms(NamedTuple):
+class ResidualTerms(NamedTuple):
     """δ = r − `reward` + `onward` Σₖ share[s, k] later[s′, k] − `expected`, over an episode's stages k."""
 
     state: Ints
@@ -46,8 +48,14 @@ class Terms(NamedTuple):
 
 
 @kernel
-def _sweep(
-    sums: Floats, products: Floats, terms: Terms, pairs: Ints, reward: Floats, ratio: Floats, offsets: Ints
+def _add_residuals(
+    sums: Floats,
+    products: Floats,
+    terms: ResidualTerms,
+    pairs: Ints,
+    reward: Floats,
+    ratio: Floats,
+    offsets: Ints,
 ) -> tuple[Floats, Floats]:
     state, mean_reward, onward, expected, weight, advantage, tested, share, later, start, limit, length = (
         terms
@@ -86,7 +94,7 @@ def _sweep(
 class Residuals:
     """Mergeable sums of one target's residuals."""
 
-    def __init__(self, terms: Terms) -> None:
+    def __init__(self, terms: ResidualTerms) -> None:
         # Where outcomes are certain, residuals are rounding, which may follow any pattern.
         self.rounding = 1e-9 * np.maximum(np.abs(terms.later).max(), np.abs(terms.reward).max())
         pairs = len(terms.state)
@@ -99,9 +107,9 @@ class Residuals:
         """Σδ² of each pair."""
         return self.sums[:, 0]
 
-    def add(self, terms: Terms, pairs: Ints, reward: Floats, ratio: Floats, offsets: Ints) -> Floats:
+    def add(self, terms: ResidualTerms, pairs: Ints, reward: Floats, ratio: Floats, offsets: Ints) -> Floats:
         """Gives each episode's part of the error. The parts of the whole log sum to 0."""
-        errors, residuals = _sweep(self.sums, self.products, terms, pairs, reward, ratio, offsets)
+        errors, residuals = _add_residuals(self.sums, self.products, terms, pairs, reward, ratio, offsets)
         self.histories.add(pairs, residuals, offsets)
         self.low, self.high = min(self.low, residuals.min()), max(self.high, residuals.max())
         return errors
@@ -113,7 +121,7 @@ class Residuals:
         self.low, self.high = min(self.low, other.low), max(self.high, other.high)
 
     @np.errstate(all="ignore")
-    def markov_statistics(self, terms: Terms, visits: Floats) -> Floats:
+    def markov_statistics(self, terms: ResidualTerms, visits: Floats) -> Floats:
         """For each sign, its covariance with the weighted residuals within pairs, in standard errors."""
         totals, squares = self.sums[:, 1 : 1 + _SIGNS], self.sums[:, 1 + _SIGNS :]
         variances = terms.tested**2 * (self.squares / np.maximum(visits - 1, 1) + self.rounding**2)
@@ -124,3 +132,63 @@ class Residuals:
         shrinkage = 2 * ((1 + excess) * np.log1p(excess) - excess) / excess**2
         directed = np.abs(self.products[0]) * np.sqrt(shrinkage / shuffled)
         return np.nan_to_num(np.append(directed, self.histories.statistic(terms.tested > 0)))
+
+
+@kernel
+def _add_by_history(
+    cells: Floats, powers: Floats, pairs: Ints, residuals: Floats, offsets: Ints, limit: int, rounding: float
+) -> None:
+    mask = cells.shape[1] - 1
+    for episode in range(len(offsets) - 1):
+        history = np.int64(0)
+        for t in range(offsets[episode], offsets[episode + 1]):
+            # A step at the time limit has no successor, so its residual is of another kind.
+            row = pairs[t] + (len(cells) // 2 if t - offsets[episode] + 1 == limit else 0)
+            cell, square = history & mask, residuals[t] * residuals[t]
+            cells[row, cell, 0] += 1
+            cells[row, cell, 1] += residuals[t]
+            powers[row, 0] += square
+            powers[row, 1] += square * square
+            history = 2 * pairs[t] + 1 + (residuals[t] > rounding)
+            if history > mask:
+                history = (history * np.int64(-0x61C8864680B583EB)) >> 40
+
+
+class Histories:
+    """A test that needs no target: does the previous step predict a step's residual?
+
+    It is an analysis of variance within each pair, over groups of previous steps: the previous pair, and
+    whether its own residual was positive. Those share a fixed number of cells, which costs power but no
+    validity.
+    """
+
+    def __init__(self, pairs: int, limit: int, rounding: float) -> None:
+        rows, self.limit, self.rounding = pairs * (2 if limit else 1), limit, rounding
+        width = 1 << max(min(2 * pairs, _CELLS // pairs // 2).bit_length(), 2)
+        self.cells, self.powers = np.zeros((rows, width, 2)), np.zeros((rows, 2))
+
+    def add(self, pairs: Ints, residuals: Floats, offsets: Ints) -> None:
+        _add_by_history(self.cells, self.powers, pairs, residuals, offsets, self.limit, self.rounding)
+
+    def merge(self, other: Self) -> None:
+        self.cells += other.cells
+        self.powers += other.powers
+
+    @np.errstate(all="ignore")
+    def statistic(self, tested: Bools) -> float:
+        """The χ² of the cells' means, as a normal deviate by Wilson and Hilferty's cube root."""
+        counts, sums = np.moveaxis(self.cells, 2, 0)
+        squares, fourths = self.powers.T[:, :, None]
+        visits = counts.sum(axis=1, keepdims=True)
+        mean = sums.sum(axis=1, keepdims=True) / visits
+        variance = (squares - visits * mean**2) / (visits - 1)
+        # A cell's mean is near normal only if it is large beside the kurtosis: it expects even rare outcomes.
+        used = (counts >= 3 * np.fmax(fourths / visits / variance**2, 1)) & (variance > self.rounding**2)
+        used &= np.resize(tested, len(used))[:, None]
+        if (freedom := (1 - counts / visits)[used].sum()) < 0.5:
+            return 0.0
+        # Visits within an episode are not quite exchangeable, which many cells would show: 2% is allowed.
+        ratio = ((sums - counts * mean) ** 2 / (counts * variance))[used].sum() / (1.02 * freedom)
+        # A χ² has a variance of 2 a degree of freedom. The rest is for the kurtosis.
+        spread = 2.6 / (9 * freedom)
+        return float((np.cbrt(ratio) - 1 + spread) / np.sqrt(spread))

@@ -1,1 +1,0 @@
-"""Reductions of a log to answers: they join labelled batches and policies to the estimators."""

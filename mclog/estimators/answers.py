@@ -1,0 +1,194 @@
+"""From an evaluation to the results of `estimate` and `compare`, with their notes."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from mclog.diagnostics import notes as stock
+from mclog.diagnostics.overlap import unlogged_notes
+from mclog.estimators.base import BEHAVIOR
+from mclog.estimators.evaluate import Evaluation
+from mclog.estimators.value_tables import ValueTables
+from mclog.results.comparison import LOGGING_POLICY, Candidate, Comparison
+from mclog.results.estimate import Estimate
+from mclog.results.values import Note, TargetValue, finite
+from mclog.stats.moments import effective_size, mean_weight, ordinary, weighted
+from mclog.wording import counted
+
+# An interval is wide at so many times the logging policy's, and states repeat at so many rows a pair.
+WIDE, REPEATS = 4, 5
+
+
+def estimate_result(evaluation: Evaluation, tables_wanted: bool | None) -> Estimate:
+    """Of the first target."""
+    log, sums = evaluation.log, evaluation.sums
+    notes = list(_target_notes(evaluation, 0, "the target")) if log.targets else []
+    tables, weighted_parts = None, []
+    if "visits" in sums:
+        tables = sums["visits"].tables(log.sample.codes, log.bounds, log.level)
+        notes += _unlogged_notes(evaluation, tables)
+        if (own := evaluation.headline.tables(tables)) is None:
+            weighted_parts.append("the tables")
+        tables = (own or tables).without_intervals() if 0 in log.refuted else own or tables
+    if evaluation.rare and tables_wanted is None:
+        notes.append(stock.TABLES_SKIPPED[evaluation.rare])
+    segments = sums["segments"].table(log) if "segments" in sums else None
+    weighted_parts += ["the segments"] * (segments is not None and evaluation.estimator != "weighted")
+    if weighted_parts:
+        notes.append(
+            Note("weighted_tables", f"Weighted importance sampling gives {' and '.join(weighted_parts)}.")
+        )
+    if (interval := evaluation.settings.interval) != "default" and (tables or segments is not None):
+        message = (
+            f"--interval {interval} is for the policies' values, and not for the tables or the segments."
+        )
+        notes.append(Note("table_intervals", message))
+    states, actions = tables.labelled() if tables else (None, None)
+    return Estimate(
+        **_shared_fields(evaluation, notes),
+        target=_target(evaluation, 0, log.level) if log.targets else None,
+        states=states,
+        actions=actions,
+        segments=segments,
+    )
+
+
+def comparison_result(evaluation: Evaluation) -> Comparison:
+    """The targets ranked beside the logging policy, with a winner only where the log shows one.
+
+    Bonferroni's rule over k targets covers both claims: the k differences from the logging policy, and a
+    winner, which to be false must beat the policy that is truly best in one of that policy's k pairs.
+    """
+    names = {BEHAVIOR: LOGGING_POLICY, **dict(enumerate(choice.name for choice in evaluation.choices))}
+    level = 1 - (1 - evaluation.log.level) / (len(names) - 1)
+    ranked = sorted(
+        names, key=lambda policy: -v if math.isfinite(v := evaluation.point(policy)) else math.inf
+    )
+    shortfalls = {policy: evaluation.estimate(policy, level, ranked[0]) for policy in ranked[1:]}
+    targets = [
+        Candidate(
+            **vars(_target(evaluation, policy, level)),
+            name=names[policy],
+            rank=rank,
+            shortfall=shortfalls.get(policy),
+        )
+        for rank, policy in enumerate(ranked, 1)
+        if policy != BEHAVIOR
+    ]
+    notes = [note for p in ranked if p != BEHAVIOR for note in _target_notes(evaluation, p, names[p])]
+    return Comparison(
+        **_shared_fields(evaluation, notes),
+        targets=targets,
+        behavior_rank=ranked.index(BEHAVIOR) + 1,
+        paired_level=level,
+        winner=names[ranked[0]] if all(gap.sign == "worse" for gap in shortfalls.values()) else None,
+    )
+
+
+def _target(evaluation: Evaluation, target: int, paired_level: float) -> TargetValue:
+    cells, difference = evaluation.log.moments[target], evaluation.estimate(target, paired_level, BEHAVIOR)
+    always = {
+        "ordinary": ordinary(cells)[0],
+        "weighted": weighted(cells)[0],
+        "per_decision": evaluation.sums[0].per_decision[target] / evaluation.log.extremes.episodes,
+    }
+    asked = {name: fit.value(target) if fit else math.nan for name, fit in evaluation.fits.items()}
+    return TargetValue(
+        **vars(evaluation.value(target)),
+        estimator=evaluation.estimator,
+        verdict=difference.sign,
+        difference=difference,
+        ess=float(effective_size(cells)[0]),
+        mean_weight=finite(mean_weight(cells)[0]),
+        estimates={name: finite(value) for name, value in (always | asked).items()},
+    )
+
+
+def _shared_fields(evaluation: Evaluation, notes: Sequence[Note]) -> dict[str, Any]:
+    """Those of `Evaluated`, with these notes after the ones that hold for the whole log."""
+    log, settings, view = evaluation.log, evaluation.settings, evaluation.log.sample.view
+    return {
+        "episodes": log.extremes.episodes,
+        "steps": log.extremes.steps,
+        "gamma": settings.gamma,
+        "level": settings.level,
+        "behavior": evaluation.value(BEHAVIOR),
+        "interval": settings.interval,
+        "notes": [*_log_notes(evaluation), *notes, *_model_suggestion(evaluation)],
+        "unfinished": evaluation.intake.census.unfinished,
+        "columns": view.layout.columns_used(),
+        "log": view.log.name,
+    }
+
+
+def _log_notes(evaluation: Evaluation) -> Iterator[Note]:
+    log, settings, sums, census = (
+        evaluation.log,
+        evaluation.settings,
+        evaluation.sums,
+        evaluation.intake.census,
+    )
+    reading = log.sample.view.log.reading
+    if names := ", ".join(evaluation.choices[target].name for target in evaluation.learned_here):
+        if log.held_out:
+            share = f"{log.extremes.episodes:,} of {counted(census.episodes, 'episode')}"
+            yield Note(
+                "held_out", f"Only the {share} held out are scored: the others may have taught {names}."
+            )
+        else:
+            yield Note(
+                "in_sample", f"The score of {names} is flattered: it counts episodes that were learned from."
+            )
+    if census.unfinished:
+        fate = "counted as they stand" if reading.get("unfinished") == "keep" else "left out"
+        yield Note(
+            "unfinished_episodes",
+            f"Unfinished episodes are {fate}: {census.unfinished:,} of {census.episodes:,}.",
+        )
+    if log.sample.behavior and reading.get("estimate_behavior"):
+        yield stock.ESTIMATED_BEHAVIOR
+    for problem in evaluation.problems if log.targets else ():
+        yield Note("impossible_probabilities", f"{problem.message} So there is no interval and no verdict.")
+    yield from evaluation.fit_notes
+    if not log.targets and [each.name for each in settings.estimators] not in ([], ["weighted"]):
+        yield stock.NO_TARGET
+    if log.targets and settings.interval == "bootstrap":
+        yield stock.BOOTSTRAP
+    if "risk" in sums:
+        yield from sums["risk"].notes(log)
+    if evaluation.value(BEHAVIOR).width is None:
+        yield stock.unknown_interval(log.extremes.episodes)
+    if "segments" in sums and sums["segments"].varies:
+        message = (
+            f"{sums['segments'].name} changes within some episodes. Each counts under its first row's value."
+        )
+        yield Note("segment_varies", message)
+
+
+def _target_notes(evaluation: Evaluation, target: int, name: str) -> Iterator[Note]:
+    cells, refuted = evaluation.log.moments[target], target in evaluation.log.refuted
+    if refuted:  # advice on its weights would mislead
+        return
+    if evaluation.headline.uses_weights:
+        yield from stock.weight_notes(cells, name)
+    is_open = evaluation.value(target).width is None and evaluation.value(BEHAVIOR).width is not None
+    if is_open and (cells["w"][0] or not evaluation.headline.uses_weights):
+        yield stock.open_interval(name)
+
+
+def _unlogged_notes(evaluation: Evaluation, tables: ValueTables) -> Iterator[Note]:
+    log = evaluation.log
+    if log.target_probs and (probs := log.target_probs.by_pair(0, tables.codes)) is not None:
+        visits = tables.state_rows["visits"].to_numpy()
+        yield from unlogged_notes(probs, tables.codes, visits, held_out=log.held_out)
+
+
+def _model_suggestion(evaluation: Evaluation) -> Iterator[Note]:
+    """Where weights have spoiled an interval, and states repeat enough to count a model."""
+    log, codes, usual = evaluation.log, evaluation.log.sample.codes, evaluation.value(BEHAVIOR).width
+    repeat = codes.states.count and 0 < REPEATS * codes.pairs.count <= log.extremes.steps
+    asked = evaluation.counts_model or evaluation.settings.interval != "default"
+    if repeat and usual and log.extremes.longest > 1 and not asked:
+        widths = [evaluation.value(target).width for target in log.targets if target not in log.refuted]
+        if any(width is None or width > WIDE * usual for width in widths):
+            yield stock.TRY_MODEL

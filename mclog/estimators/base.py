@@ -1,0 +1,119 @@
+"""What an estimator is: sums that ride on the first pass over the log, and a fit that is made from them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, runtime_checkable
+
+from mclog.compiled import Floats
+from mclog.diagnostics.overlap import TargetProbs
+from mclog.estimators.value_tables import ValueTables
+from mclog.log.episodes import Accumulator
+from mclog.log.sample import Sample
+from mclog.results.values import Note
+from mclog.stats.moments import WeightedMoments
+from mclog.stats.return_bounds import ReturnBounds, RewardExtremes
+
+# Targets are numbered from 0. This is the logging policy's number.
+BEHAVIOR = -1
+# The ends of an interval. An open end is infinite, and an unknown one is NaN.
+Ends = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class ScoredLog:
+    """What the first pass has shown, whatever the estimator. `sample.reduce` makes another pass."""
+
+    sample: Sample
+    names: Sequence[str]  # of the targets, as messages give them
+    level: float
+    moments: Mapping[Any, WeightedMoments]  # of (ρ₀, G₀), by the policy's number
+    extremes: RewardExtremes
+    bounds: ReturnBounds
+    refuted: frozenset[int]  # the targets whose weights cannot come from true probabilities
+    target_probs: TargetProbs | None  # None unless states and actions repeat
+    held_out: bool  # only the episodes that no target was learned from are scored
+
+    @property
+    def targets(self) -> range:
+        return range(len(self.names))
+
+
+class Fit:
+    """An estimator's answers on one log. A subclass gives `value`, and may give more.
+
+    `notes` are shown to the user. So are `objections`, which also keep this fit from being the headline.
+    """
+
+    notes: Sequence[Note] = ()
+    objections: Sequence[Note] = ()
+    uses_weights = True
+
+    def value(self, target: int) -> float:
+        """The value of the target with this number, or NaN if the log does not give one."""
+        raise NotImplementedError
+
+    def interval(self, target: int, level: float, minus: int | None = None) -> Ends | None:
+        """Of the target's value, or of that less the value of the policy `minus`, which has a lower number.
+
+        None stands for the default interval. Either is stretched if need be, to hold the estimate.
+        """
+        return None
+
+    def tables(self, weighted: ValueTables) -> ValueTables | None:
+        """The first target's v and q, if this estimator has its own in place of the weighted ones."""
+        return None
+
+    def resampled(self) -> Mapping[int, Floats] | None:
+        """Each policy's value in each resample of the bootstrap, if the estimator can give that."""
+        return None
+
+
+@runtime_checkable
+class Estimator(Protocol):
+    """A way to estimate a target's value. `estimator=` takes one beside the built-in names.
+
+    Attributes
+    ----------
+    name : str
+        What results call it.
+    accumulator : callable
+        Given the number of targets, makes empty sums: an object with `update(episodes)` and
+        `merge(other, recoding)`. Estimators that have the same one share its sums.
+    fit : callable
+        Given the sums of the whole log and a `ScoredLog`, returns a `mclog.Fit`.
+
+    Examples
+    --------
+    >>> class Weights:
+    ...     def __init__(self, targets):
+    ...         self.weight = 0.0
+    ...
+    ...     def update(self, episodes):
+    ...         self.weight += episodes.weights(0).episode.floats().sum()
+    ...
+    ...     def merge(self, other, recoding):
+    ...         self.weight += other.weight
+    >>> class MeanWeight(mclog.Fit):
+    ...     name, accumulator = "mean_weight", Weights
+    ...
+    ...     def fit(self, sums, log):
+    ...         self.mean = sums.weight / log.extremes.episodes
+    ...         return self
+    ...
+    ...     def value(self, target):
+    ...         return self.mean
+    >>> round(mclog.estimate("data/blackjack.parquet", estimator=MeanWeight()).target.value, 3)
+    1.014
+    """
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def accumulator(self) -> Callable[[int], Accumulator]: ...
+
+    def fit(self, sums: Any, log: ScoredLog) -> Fit: ...
+
+
+class NoModel(Exception):
+    """Raised by `fit` where no model can be counted from the log. The argument says why."""

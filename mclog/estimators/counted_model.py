@@ -1,0 +1,170 @@
+"""The finite model that is counted from a log, and the targets as policies in it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import polars as pl
+from scipy import sparse
+
+from mclog.compiled import Floats, Ints, kernel
+from mclog.errors import MclogError
+from mclog.estimators.base import NoModel, ScoredLog
+from mclog.log.batch import Batch
+from mclog.log.codes import CodedBatch, Recoding, StateActionIndex
+from mclog.log.episodes import Episodes
+from mclog.mdp.tabular import TabularMDP, TabularPolicy
+from mclog.mdp.transitions import Transitions
+from mclog.results.frames import pair_order, state_ranks
+from mclog.stats.growth import grown
+from mclog.stats.return_bounds import RewardExtremes
+from mclog.wording import shown
+
+# Episodes pile up at a time limit if so many would end together with a probability below exp(−this).
+_PILE_UP = 12
+
+
+@kernel
+def _add_rewards(sums: Floats, pairs: Ints, reward: Floats) -> None:
+    for t in range(len(pairs)):
+        sums[pairs[t], 0] += 1
+        sums[pairs[t], 1] += reward[t]
+
+
+class TransitionCounts:
+    """How often each pair was taken, what it earned, and which state followed."""
+
+    columns = ("pair",)
+
+    def __init__(self, targets: int = 0) -> None:
+        self.transitions, self.extremes = Transitions(), RewardExtremes()
+        self.sums = np.zeros((0, 2))  # visits and rewards, by pair
+        self.starts = np.zeros(0)
+        # The last pairs of the longest episodes, which may prove to have met a time limit.
+        self.finals = np.zeros(0)
+
+    def update(self, episodes: Episodes) -> None:
+        batch, pairs, longest = episodes.batch, episodes.pairs, self.extremes.longest
+        shape = episodes.codes.pairs.count, episodes.codes.state_count
+        self.extremes.add(batch.reward, batch.offsets, batch.flagged("truncated"))
+        self._make_room(*shape, longest)
+        self.transitions.add(pairs, episodes.states, batch.offsets, shape)
+        _add_rewards(self.sums, pairs, batch.reward)
+        np.add.at(self.starts, episodes.states[batch.firsts], 1.0)
+        np.add.at(self.finals, pairs[batch.lasts[batch.lengths == self.extremes.longest]], 1.0)
+
+    def merge(self, other: Self, recoding: Recoding) -> None:
+        if not other.extremes.episodes:
+            return
+        (states, pairs), longest = recoding, self.extremes.longest
+        self.extremes.merge(other.extremes)
+        self._make_room(int(pairs.max()) + 1, int(states.max()) + 1, longest)
+        self.transitions.merge(other.transitions, pairs, states)
+        self.sums[pairs] += grown(other.sums, len(pairs))[: len(pairs)]
+        self.starts[states] += grown(other.starts, len(states))[: len(states)]
+        if other.extremes.longest == self.extremes.longest:
+            self.finals[pairs] += grown(other.finals, len(pairs))[: len(pairs)]
+
+    def _make_room(self, pairs: int, states: int, longest_before: int) -> None:
+        self.sums, self.starts = grown(self.sums, pairs), grown(self.starts, states)
+        self.finals = grown(self.finals if longest_before == self.extremes.longest else np.zeros(0), pairs)
+
+    def mdp(self, index: "SortedIndex", gamma: float, whole: TabularMDP | None = None) -> TabularMDP:
+        """A fold takes its time limit from the model of the `whole` log."""
+        order, size = index.order, len(index.ranks) + 1
+        self._make_room(len(order), size, self.extremes.longest)
+        pairs, states, counts = self.transitions.distinct(index.places, index.ranks)
+        (visits, rewards), finals = self.sums[order].T, self.finals[order]
+        rows = pairs.searchsorted(np.arange(len(order) + 1, dtype=pairs.dtype))
+        moves = sparse.csr_array((counts, states, rows.astype(pairs.dtype)), (len(order), size))
+        onward = moves @ np.ones(size)
+        limit = whole.limit if whole else self._time_limit(finals, 1 - onward / np.maximum(visits, 1))
+        followed = visits - finals * (limit == self.extremes.longest)
+        moves.data = counts / np.repeat(followed, np.diff(rows))
+        if len(blind := np.flatnonzero((followed == 0) & (visits > 0))):
+            moves += sparse.csr_array(
+                (np.ones(len(blind)), (blind, np.full(len(blind), size - 1))), moves.shape
+            )
+        start = np.zeros(size)
+        start[index.ranks] = self.starts[: size - 1] / max(self.extremes.episodes, 1)
+        reward = rewards / np.maximum(visits, 1)
+        return TabularMDP(
+            index.state, visits.copy(), followed, followed - onward, reward, moves, start, gamma, limit
+        )
+
+    def _time_limit(self, finals: Floats, ending: Floats) -> int | None:
+        """The longest length, if it is the clock that ends those episodes and not their state."""
+        extremes, last, count = self.extremes, finals > 0, finals.sum()
+        surprise = -finals[last] @ np.log(ending[last])
+        if not surprise and (count >= 5 or extremes.longest_truncated < extremes.longest):
+            return None
+        # One episode has to be the longest, so it is no surprise.
+        return extremes.longest if extremes.time_limit or surprise * (1 - 1 / count) > _PILE_UP else None
+
+
+@dataclass(frozen=True)
+class SortedIndex:
+    """A model numbers its states and pairs in sorted order, so that nothing depends on the order of rows."""
+
+    ranks: Ints  # the model's number of each state's code
+    order: Ints  # the code of each of the model's pairs
+    state: Ints
+    states: pl.DataFrame
+    actions: pl.DataFrame
+
+    @classmethod
+    def of(cls, codes: StateActionIndex) -> Self:
+        ranks = state_ranks(codes)
+        order = pair_order(codes, ranks)
+        labels = codes.state_labels(np.argsort(ranks)), codes.pairs.labels(order)
+        return cls(ranks, order, ranks[codes.state_of_pair[order]], *labels)
+
+    @property
+    def places(self) -> Ints:
+        """The model's number of each pair's code."""
+        return np.argsort(self.order)
+
+    def reader(self) -> Callable[[Batch], Ints]:
+        """Finds the model's number of each row's pair, in a later pass."""
+        codes = StateActionIndex()
+        if self.states.width:
+            codes.states.encode(self.states)
+        codes.pairs.encode(self.actions, self.state)
+
+        def read(batch: Batch) -> Ints:
+            pairs = CodedBatch(batch, codes).pairs
+            if codes.pairs.count > len(self.order):
+                raise MclogError(f"{batch.layout.roles.log} changed while it was being read. Try again.")
+            return pairs
+
+        return read
+
+
+@dataclass(frozen=True)
+class CountedModel:
+    """The model of the whole log, and each target's probabilities of its pairs."""
+
+    index: SortedIndex
+    mdp: TabularMDP
+    policies: list[TabularPolicy]
+
+    @classmethod
+    def of(cls, counts: TransitionCounts, log: ScoredLog) -> Self:
+        index = SortedIndex.of(log.sample.codes)
+        policies = [_tabular_policy(log, index, target) for target in log.targets]
+        return cls(index, counts.mdp(index, log.sample.gamma), policies)
+
+
+def _tabular_policy(log: ScoredLog, index: SortedIndex, number: int) -> TabularPolicy:
+    assert log.target_probs is not None
+    codes, target, order, state = log.sample.codes, log.sample.targets[number], index.order, index.state
+    probs, varies, kept = (array[order] for array in log.target_probs.of(number, codes))
+    if varies.any():
+        pair = shown(codes.pair_labels(order[varies][:1]).row(0, named=True))
+        raise NoModel(f"{target.name} depends on more than the state (first: {pair})")
+    if target.from_column:
+        # Where every action was logged, what a column's probabilities lack of 1 is rounding.
+        actions, totals = np.bincount(state)[state], np.bincount(state, probs)[state]
+        probs /= np.where((actions == max(actions.max(), 2)) & (totals > 0.995), totals, 1)
+    return TabularPolicy(probs, kept)

@@ -1,0 +1,77 @@
+"""Setting policies against a log: which columns are read, and which episodes may score a learned policy."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Self
+
+from mclog.log.codes import Recoding
+from mclog.log.episodes import Blank, Episodes
+from mclog.log.intake import Intake
+from mclog.log.layout import Needs
+from mclog.log.log import Log, View
+from mclog.log.sample import Accumulators, Sample
+from mclog.policies.choice import Choice, choose_behavior
+from mclog.policies.fingerprint import Fingerprint
+
+
+def view_for(log: Log, choices: Sequence[Choice], needs: Needs) -> View:
+    """The log with the columns in `needs`, and with those that these targets and their weights need."""
+    behavior = [choose_behavior(log)] if choices or needs.behavior else []
+    # The test of the probabilities looks at the states and actions.
+    needs = replace(needs, behavior=False) | Needs(unchecked_labels=bool(behavior))
+    for choice in (*choices, *behavior):
+        needs |= choice.needs
+    return log.view(needs)
+
+
+def bound(view: View, choices: Sequence[Choice], gamma: float, seed: int, *, weighed: bool) -> Sample:
+    """A view's episodes under these targets. The logging policy is bound only if they are `weighed`."""
+    behavior = choose_behavior(view.log).bind(view) if weighed else None
+    return Sample(view, gamma, seed, [choice.bind(view) for choice in choices], behavior)
+
+
+def first_pass(
+    sample: Sample, blanks: Mapping[Any, Blank], missing_states: str, *, faults_allowed: bool = False
+) -> tuple[Sample, Intake[Accumulators]]:
+    """Fill the accumulators, and give the sample the codes of the states and pairs that were met.
+
+    Only the whole log can show that a table's `Hit` means the log's `hit`, which takes a second pass.
+    """
+    log, intake = sample.view.log, sample.examine(blanks)
+    if not faults_allowed:
+        log.admit(intake)
+    codes, targets = intake.summary.codes, sample.targets
+    if codes.pairs.count and any(target.needs_settling for target in targets):
+        pairs = codes.pair_labels()
+        targets = [target.settled(pairs, log.name, missing_states) for target in targets]
+    if any(new is not old for new, old in zip(targets, sample.targets, strict=True)):
+        return first_pass(
+            replace(sample, targets=targets), blanks, missing_states, faults_allowed=faults_allowed
+        )
+    return replace(sample, codes=codes), intake
+
+
+class Fingerprinting:
+    """Takes the log's fingerprint during a pass."""
+
+    def __init__(self, keyed_by: frozenset[str]) -> None:
+        self.fingerprint = Fingerprint(keyed_by)
+
+    def update(self, episodes: Episodes) -> None:
+        self.fingerprint.add(episodes.batch)
+
+    def merge(self, other: Self, recoding: Recoding) -> None:
+        self.fingerprint.merge(other.fingerprint)
+
+
+def learned_here(choices: Sequence[Choice], fingerprint: Fingerprint) -> list[int]:
+    """The numbers of the targets that were learned from episodes of this log."""
+    origins = [choice.provenance for choice in choices]
+    return [place for place, origin in enumerate(origins) if origin and origin.shares_episodes(fingerprint)]
+
+
+def held_out(sample: Sample, choices: Sequence[Choice], fingerprint: Fingerprint) -> Sample:
+    """The episodes that none of the targets was learned from."""
+    log = sample.view.log.name
+    splits = [c.provenance.unseen(fingerprint, c.name, log) for c in choices if c.provenance]
+    return replace(sample, filters=[split.held_out for split in dict.fromkeys(splits) if split])

@@ -136,7 +136,7 @@ def _result(
         episodes=intake.census.episodes,
         steps=intake.census.steps,
         problems=problems,
-        notes=[*notes, *(test.notes if test else ()), *_untested(log)],
+        notes=list(dict.fromkeys([*notes, *(test.notes if test else ()), *_untested(log)])),
         lengths=lengths,
         endings=endings,
         probabilities=test.summary if test else None,

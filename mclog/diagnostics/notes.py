@@ -14,8 +14,8 @@ FEW_EPISODES = 100
 FAR = 0.1
 
 
-def weight_notes(cells: WeightedMoments, name: str) -> Iterator[Note]:
-    """What is wrong with the weights of one target."""
+def weight_notes(cells: WeightedMoments, name: str, *, refuted: bool) -> Iterator[Note]:
+    """What is wrong with the weights of one target. `refuted` ones cannot come from true probabilities."""
     size, mean, episodes = effective_size(cells)[0], mean_weight(cells)[0], int(cells["visits"][0])
     if not size:
         yield Note(
@@ -28,8 +28,8 @@ def weight_notes(cells: WeightedMoments, name: str) -> Iterator[Note]:
         cause = "it mostly acts in ways that the log lacks" if mean < 1 else "a few episodes weigh too much"
         yield Note(
             "mean_weight_far_from_one",
-            f"The mean weight of {name} is {spelled}, far from 1: {cause}. "
-            "Trust the interval, not the value.",
+            f"The mean weight of {name} is {spelled}, far from 1"
+            + ("." if refuted else f": {cause}. Trust the interval, not the value."),
         )
     if size < FEW_EPISODES:
         yield Note(

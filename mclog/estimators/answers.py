@@ -149,6 +149,8 @@ def _log_notes(evaluation: Evaluation) -> Iterator[Note]:
         yield stock.ESTIMATED_BEHAVIOR
     for problem in evaluation.problems if log.targets else ():
         yield Note("impossible_probabilities", f"{problem.message} So there is no interval and no verdict.")
+    if log.targets:
+        yield from evaluation.tests[-1].notes
     yield from evaluation.fit_notes
     if not log.targets and [each.name for each in settings.estimators] not in ([], ["weighted"]):
         yield stock.NO_TARGET
@@ -167,12 +169,10 @@ def _log_notes(evaluation: Evaluation) -> Iterator[Note]:
 
 def _target_notes(evaluation: Evaluation, target: int, name: str) -> Iterator[Note]:
     cells, refuted = evaluation.log.moments[target], target in evaluation.log.refuted
-    if refuted:  # advice on its weights would mislead
-        return
     if evaluation.headline.uses_weights:
-        yield from stock.weight_notes(cells, name)
+        yield from stock.weight_notes(cells, name, refuted=refuted)
     is_open = evaluation.value(target).width is None and evaluation.value(BEHAVIOR).width is not None
-    if is_open and (cells["w"][0] or not evaluation.headline.uses_weights):
+    if is_open and not refuted and (cells["w"][0] or not evaluation.headline.uses_weights):
         yield stock.open_interval(name)
 
 

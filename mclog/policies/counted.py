@@ -19,7 +19,7 @@ class PairCounts:
     def __init__(self) -> None:
         self.counts: Ints = np.zeros(0, np.int64)
 
-    def add(self, coded: CodedBatch) -> None:
+    def update(self, coded: CodedBatch) -> None:
         pairs = coded.pairs
         self.counts = grown(self.counts, coded.codes.pairs.count)
         np.add.at(self.counts, pairs, 1)
@@ -39,7 +39,7 @@ class _Counter:
         self.codes, self.counts = StateActionIndex(), PairCounts()
 
     def add(self, batch: Batch) -> None:
-        self.counts.add(CodedBatch(batch, self.codes))
+        self.counts.update(CodedBatch(batch, self.codes))
 
     def merge(self, other: Self) -> None:
         self.counts.merge(other.counts, self.codes.absorb(other.codes))

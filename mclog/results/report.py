@@ -89,6 +89,8 @@ class Report(Result):
         """The notes that bear on the verdict, and have no section of their own."""
         elsewhere = ("unlogged_actions", "tables_skipped", "impossible_probabilities")
         notes = dict.fromkeys([*self.evaluated.notes, *self.check.notes])
+        if not self.check.trusted:  # advice on weights and intervals would mislead
+            return [note for note in notes if note.code in ("held_out", "in_sample", "unfinished_episodes")]
         return [note for note in notes if note.code not in elsewhere]
 
     def detailed(self) -> list[int]:

@@ -11,7 +11,7 @@ from pytest import approx
 
 import mclog
 from mclog.errors import UsageError
-from mclog.results.values import ESTIMATORS
+from mclog.estimators import ESTIMATORS
 
 LOG = textbook.random_log(0, episodes=100, longest=2).with_columns(q=0.0, v=0.0)
 

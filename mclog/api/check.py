@@ -14,6 +14,7 @@ from mclog.errors import MclogError, UsageError
 from mclog.estimators.answers import estimate_result
 from mclog.estimators.evaluate import Evaluation, Extras, behavior_column, evaluate
 from mclog.estimators.settings import Settings
+from mclog.log.episodes import Blank
 from mclog.log.intake import Intake
 from mclog.log.layout import Needs
 from mclog.log.log import Log, open_log
@@ -84,7 +85,7 @@ def _logs_probabilities(log: Log) -> bool:
 def checked(log: Log, choices: Sequence[Choice], settings: Settings) -> Check:
     """Whatever would make `estimate` refuse the log is a problem here, and not an error."""
     needs = Needs(states=log.has_states, actions="action" in log.roles, behavior=_logs_probabilities(log))
-    blanks = {"lengths": Lengths, "profile": partial(Profile, len(choices), False)}
+    blanks: dict[str, Blank] = {"lengths": Lengths, "profile": partial(Profile, len(choices), False)}
     try:
         evaluation = evaluate(
             log, choices, settings, Extras(None, blanks=blanks, needs=needs, faults_allowed=True)
@@ -188,5 +189,5 @@ def _target(evaluation: Evaluation, number: int) -> TargetCheck:
             visits.states.cells["visits"][: codes.state_count],
             visits.pairs.cells["visits"][: len(probs)],
         )
-        covered = coverage(log.sample.targets[number], probs, codes, *counts)
+        covered = coverage(log.sample.targets[number], probs, codes, *visited)
     return TargetCheck(evaluation.choices[number].name, size, mean, zero, top, heaviest, covered, curve)

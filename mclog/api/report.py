@@ -18,6 +18,7 @@ from mclog.estimators.evaluate import Evaluation, Extras, behavior_column, evalu
 from mclog.estimators.settings import Settings
 from mclog.io.files import without_query
 from mclog.io.output import StrPath, check_output, whole_file
+from mclog.log.episodes import Blank
 from mclog.log.layout import Needs
 from mclog.log.log import Log, open_log
 from mclog.options import Reading
@@ -103,7 +104,7 @@ def report(
 
 
 def _report(log: Log, choices: list[Choice], settings: Settings, tables: bool | None, command: str) -> Report:
-    blanks = {"lengths": Lengths, "profile": partial(Profile, len(choices), True)}
+    blanks: dict[str, Blank] = {"lengths": Lengths, "profile": partial(Profile, len(choices), True)}
     weighed = bool(behavior_column(log)) and not log.reading.get("estimate_behavior")
     needs = Needs(actions="action" in log.roles, behavior=weighed)
     evaluation = evaluate(log, choices, settings, Extras(tables, blanks=blanks, needs=needs))

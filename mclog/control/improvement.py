@@ -120,7 +120,8 @@ def _training_set(
         )
     keys = frozenset([keyed_by, *(choice.provenance.keyed_by for choice in start if choice.provenance)])
     learning = partial(Where, split.learning, partial(method.accumulator, len(start)))
-    blanks = whole_log_blanks(keys, weighed=bool(split.holdout)) | {
+    blanks = whole_log_blanks(keys, weighed=bool(split.holdout))
+    blanks |= {
         "counts": PairCounts,
         "learning": learning,
     }

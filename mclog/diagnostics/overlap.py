@@ -76,7 +76,7 @@ def unlogged_notes(probs: Floats, codes: StateActionIndex, visits: Ints, *, held
     share = f"{100 * (mass @ visits) / visits.sum():.2g}".replace("1e+02", "100") + "% of its choices"
     where = ""
     if codes.states.count:
-        worst = codes.state_labels((mass * visits).argmax(keepdims=True)).row(0, named=True)
+        worst = codes.state_labels(np.array([(mass * visits).argmax()])).row(0, named=True)
         where = f", in {counted(int((mass > 0).sum()), 'state')} (most: {shown(worst)})"
     lack = "that the held-out episodes lack" if held_out else "that were never logged"
     yield Note("unlogged_actions", f"The target takes actions {lack}: {share}{where}.")

@@ -9,6 +9,7 @@ from mclog.diagnostics.overlap import unlogged_notes
 from mclog.estimators.base import BEHAVIOR
 from mclog.estimators.evaluate import Evaluation
 from mclog.estimators.value_tables import ValueTables
+from mclog.log.codes import similar_labels
 from mclog.results.comparison import LOGGING_POLICY, Candidate, Comparison
 from mclog.results.estimate import Estimate
 from mclog.results.values import Note, TargetValue, finite
@@ -145,6 +146,11 @@ def _log_notes(evaluation: Evaluation) -> Iterator[Note]:
             "unfinished_episodes",
             f"Unfinished episodes are {fate}: {census.unfinished:,} of {census.episodes:,}.",
         )
+    if evaluation.intake.layout.roles.closing_flag and census.closing_rows:
+        rows = counted(census.closing_rows, "row")
+        yield Note("closing_rows", f"Rows that close an episode hold no decision, and are left out: {rows}.")
+    if message := similar_labels(log.sample.codes):
+        yield Note("similar_labels", message)
     if log.sample.behavior and reading.get("estimate_behavior"):
         yield stock.ESTIMATED_BEHAVIOR
     for problem in evaluation.problems if log.targets else ():

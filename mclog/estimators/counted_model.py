@@ -159,7 +159,8 @@ class CountedModel:
 def _tabular_policy(log: ScoredLog, index: SortedIndex, number: int) -> TabularPolicy:
     assert log.target_probs is not None
     codes, target, order, state = log.sample.codes, log.sample.targets[number], index.order, index.state
-    probs, varies, kept = (array[order] for array in log.target_probs.of(number, codes))
+    probs, varies, kept = log.target_probs.of(number, codes)
+    probs, varies, kept = probs[order], varies[order], kept[order]
     if varies.any():
         pair = shown(codes.pair_labels(order[varies][:1]).row(0, named=True))
         raise NoModel(f"{target.name} depends on more than the state (first: {pair})")

@@ -7,11 +7,12 @@ from mclog.estimators.base import BEHAVIOR, ScoredLog
 from mclog.log.codes import Recoding
 from mclog.log.episodes import Episodes
 from mclog.results.values import Note, Risk, finite
-from mclog.stats.distribution import Distribution, Distributions
-from mclog.stats.moments import UNWEIGHTED, effective_size
+from mclog.stats.histogram import Histogram, on_one_scale
+from mclog.stats.moments import effective_size
 
 # A tail with fewer effective episodes than this is mostly chance.
 FEW_IN_TAIL = 10
+MOST_BINS = 1 << 16
 
 
 class ReturnDistributions:
@@ -19,17 +20,20 @@ class ReturnDistributions:
 
     def __init__(self, targets: int, quantiles: Sequence[float], cvar: Sequence[float]) -> None:
         self.targets, self.quantiles, self.cvar = targets, quantiles, cvar
-        self.distributions = Distributions(targets + 1)
+        self.histograms = [Histogram(MOST_BINS) for _ in range(targets + 1)]
 
     def update(self, episodes: Episodes) -> None:
-        weights = [episodes.weights(target).episode for target in range(self.targets)]
-        self.distributions.add(episodes.episode_returns, [*weights, UNWEIGHTED])
+        for target in range(self.targets):
+            _, weights, scale = on_one_scale(episodes.weights(target).episode)
+            self.histograms[target].add(episodes.episode_returns, weights, scale)
+        self.histograms[BEHAVIOR].add(episodes.episode_returns)
 
     def merge(self, other: Self, recoding: Recoding) -> None:
-        self.distributions.merge(other.distributions)
+        for mine, theirs in zip(self.histograms, other.histograms, strict=True):
+            mine.merge(theirs)
 
     def risk(self, policy: int) -> Risk:
-        distribution = Distribution(self.distributions.cells[policy])
+        distribution = self.histograms[policy].bins()
         return Risk(
             quantiles={p: finite(distribution.quantile(p)) for p in self.quantiles} or None,
             cvar={p: finite(distribution.cvar(p)) for p in self.cvar} or None,

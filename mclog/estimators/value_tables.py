@@ -122,7 +122,7 @@ class Visits:
     def tables(self, codes: StateActionIndex, bounds: ReturnBounds, level: float) -> "ValueTables":
         assert self.states is not None
         states = self.states.rows(codes.state_count, self.off_policy, bounds, level)
-        pairs = self.pairs and self.pairs.rows(codes.pairs.count, self.off_policy, bounds, level)
+        pairs = self.pairs.rows(codes.pairs.count, self.off_policy, bounds, level) if self.pairs else None
         return ValueTables(codes, states, pairs)
 
 

@@ -18,9 +18,7 @@ def view_for(log: Log, choices: Sequence[Choice], needs: Needs) -> View:
     """The log with the columns in `needs`, and with those that these targets and their weights need."""
     behavior = [choose_behavior(log)] if choices or needs.behavior else []
     # The test of the probabilities looks at the states and actions.
-    needs = replace(needs, behavior=False) | Needs(
-        states=bool(behavior) and log.has_states, actions=bool(behavior) and "action" in log.roles
-    )
+    needs = replace(needs, behavior=False) | Needs(unchecked_labels=bool(behavior))
     for choice in (*choices, *behavior):
         needs |= choice.needs
     return log.view(needs)

@@ -46,7 +46,7 @@ def test_risk_is_that_of_the_weighted_returns(reward, tolerance, deterministic):
 
 
 def test_shared_bins_stay_close_and_ignore_the_order(monkeypatch, tiny_batches):
-    monkeypatch.setattr("mclog.stats.distribution.MOST_BINS", 128)
+    monkeypatch.setattr("mclog.estimators.risk.MOST_BINS", 128)
     log = textbook.random_log(1, episodes=300, longest=1).with_columns(pl.col("reward") + 10)
     first, second = (
         mclog.estimate(each, quantiles=LEVELS, cvar=LEVELS).target for each in (log, log.reverse())

@@ -185,7 +185,7 @@ def _target(evaluation: Evaluation, number: int) -> TargetCheck:
     codes, covered = log.sample.codes, None
     if log.target_probs and (probs := log.target_probs.by_pair(number, codes)) is not None:
         visits = evaluation.sums["visits"]
-        counts = (
+        visited = (
             visits.states.cells["visits"][: codes.state_count],
             visits.pairs.cells["visits"][: len(probs)],
         )

@@ -9,7 +9,8 @@ import mclog
 ROOT = Path(mclog.__file__).parent
 # A folder may import those on earlier lines, and none on its own.
 LAYERS = [
-    ["errors", "wording", "progress", "pool", "jit"],
+    ["errors", "wording", "progress", "jit"],
+    ["pool"],
     ["compiled", "options"],
     ["stats", "io"],
     ["mdp", "log"],

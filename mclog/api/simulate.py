@@ -16,15 +16,17 @@ from mclog.io.stream import parquet_stream
 from mclog.policies.table import write_policy
 from mclog.progress import announce
 from mclog.results.simulation import Simulation
-from mclog.simulators.acting import Plan, Policy
-from mclog.simulators.catalogue import Gym, check_options, open_environment, started
-from mclog.simulators.finite import FiniteRun
-from mclog.simulators.gym import GymRun
-from mclog.simulators.problem import Problem
-from mclog.simulators.runs import Run, Tally
-from mclog.wording import shown
+from mclog.simulators.acting import ActingPolicy
+from mclog.simulators.environments import check_options, open_environment, started
+from mclog.simulators.episodes import NOTHING, OFF_POLICY, ON_POLICY
+from mclog.simulators.gym import GymEnvironment, GymRun
+from mclog.simulators.problem import FiniteProblem
+from mclog.simulators.runs import FiniteRun, LearningCurve, MeanReturn, RunSettings, learned_tables
+from mclog.wording import listed, shown
 
-LEARNERS = ("exploring-starts", "epsilon-greedy")
+LEARNERS = {"exploring-starts": ON_POLICY, "epsilon-greedy": ON_POLICY, "off-policy": OFF_POLICY}
+# These explore by acting at random now and then.
+SOFT_LEARNERS = ("epsilon-greedy", "off-policy")
 DEFAULT_EPSILON = 0.1
 
 
@@ -48,14 +50,51 @@ def simulate(
 ) -> Simulation:
     """Play episodes, and log each decision with the probability that was in force.
 
-    `env` is `blackjack`, `loop`, `sailboat`, `gym:ID`, a Gymnasium environment, or a table of transitions as
-    a path or a frame. The log streams to `output`; without one it is the result's `log`, unless `keep_log` is
-    false. `policy` acts, at random with probability `epsilon`, and `target` fills a `target_prob` column.
-    `learn` is `exploring-starts` or `epsilon-greedy`: Monte Carlo control that begins with `policy`.
+    Parameters
+    ----------
+    env : str, path, frame or Gymnasium environment
+        `blackjack`, `loop`, `sailboat`, a table of transitions, or an environment, as an object or `gym:ID`.
+    episodes : int
+        How many to play.
+    output : path, optional
+        A .parquet file that the log streams to. Without one, the log is the result's `log`.
+    policy, target : path, frame, dict, function or "uniform"
+        The policy that acts, and one whose probabilities fill a `target_prob` column.
+    epsilon : float, optional
+        The probability of acting at random instead: 0, or 0.1 for a learner that explores that way.
+    seed : int, optional
+        The same seed gives the same log. Without one, a new seed is drawn.
+    start : optional
+        The first state: a value, or a dict or tuple of its fields.
+    exploring_starts : bool
+        Draw the first action uniformly, and the first state too unless `start` fixes it.
+    max_steps : int, optional
+        The time limit, in place of the problem's own.
+    missing_states : {"error", "uniform"}
+        What to do on reaching a state that a policy table lacks.
+    learn : {"exploring-starts", "epsilon-greedy", "off-policy"}, optional
+        Improve the policy after each episode by this kind of Monte Carlo control, beginning with `policy`.
+    policy_out : path, optional
+        A file for the learned policy.
+    gamma : float
+        The discount, for learning and for the mean return.
+    keep_log : bool
+        False drops the rows that have no `output`, so that a long run takes no memory.
+
+    Returns
+    -------
+    Simulation
+        The `mean_return` and the `log`. After learning, also `policy`, `states`, `actions` and `curve`.
+
+    Examples
+    --------
+    >>> import mclog
+    >>> mclog.simulate("loop", episodes=100, policy={0: "back"}, seed=1).mean_return
+    1.0
     """
     learn = learn.replace("_", "-") if isinstance(learn, str) else learn
     if epsilon is None:
-        epsilon = DEFAULT_EPSILON if learn == "epsilon-greedy" else 0.0
+        epsilon = DEFAULT_EPSILON if learn in SOFT_LEARNERS else 0.0
     fractions = {"--epsilon": epsilon, "--gamma": gamma}
     check_options(missing_states, fractions, {"--episodes": episodes or 0, "--max-steps": max_steps})
     _check_learning(learn, epsilon, policy_out)
@@ -63,59 +102,64 @@ def simulate(
         seed = secrets.randbelow(10**9)
     elif not (isinstance(seed, Integral) and seed >= 0):
         raise UsageError(f"--seed must be a whole number, 0 or more, not {shown(seed)}.")
-    max_steps = max_steps and int(max_steps)
 
     with ExitStack() as stack:
-        environment, inputs = stack.enter_context(open_environment(env, max_steps))
-        plan = Plan(
+        environment, inputs = stack.enter_context(open_environment(env, max_steps and int(max_steps)))
+        settings = RunSettings(
             episodes=int(episodes),
-            policy=Policy(policy, missing_states),
-            target=None if target is None else Policy(target, missing_states),
+            policy=ActingPolicy(policy, missing_states),
+            target=None if target is None else ActingPolicy(target, missing_states),
             epsilon=epsilon,
             gamma=gamma,
-            learns=learn is not None,
+            learns=LEARNERS[learn] if learn else NOTHING,
             exploring_starts=bool(exploring_starts or learn == "exploring-starts"),
         )
-        _check_outputs(output, policy_out, inputs + plan.policy.paths + (plan.target or plan.policy).paths)
-        run = _run(environment, plan, start, max_steps)
+        _check_outputs(
+            output, policy_out, inputs + settings.policy.paths + (settings.target or settings.policy).paths
+        )
+        run = _run(environment, settings, start)
         frames: list[pl.DataFrame] = []
         write: Callable[[pl.DataFrame], None] | None = frames.append if keep_log else None
         if output is not None:
             write = stack.enter_context(parquet_stream(output, arrow_types=False))
-        tally = Tally()
+        returns, curve, steps, truncated = MeanReturn(), LearningCurve(settings.episodes), 0, 0
         for batch in run.batches(np.random.default_rng(seed)):
-            tally.add(batch)
+            if learn:
+                curve.add(batch.returns, returns.episodes)
+            returns.add(batch.returns)
+            steps, truncated = steps + batch.steps, truncated + batch.truncated
             if write is not None:
                 write(batch.rows())
-            announce("Simulating", tally.episodes, plan.episodes)
-        learned, q = run.learned() if learn else (None, None)
-        if policy_out is not None and learned is not None:
-            write_policy(learned, policy_out)
+            announce("Simulating", returns.episodes, settings.episodes)
+        learned = {}
+        if learn and run.choices:
+            learned = learned_tables(run.choices, run.agent) | {"curve": curve.table()}
+        if policy_out is not None:
+            write_policy(learned["policy"], policy_out)
 
     return Simulation(
         env=environment.name,
-        episodes=tally.episodes,
-        steps=tally.steps,
-        truncated=tally.truncated,
+        episodes=returns.episodes,
+        steps=steps,
+        truncated=truncated,
         seed=int(seed),
         gamma=float(gamma),
         epsilon=float(epsilon),
         learn=learn,
-        mean_return=tally.mean,
-        standard_error=tally.standard_error(),
+        mean_return=returns.mean,
+        standard_error=returns.standard_error(),
         output=None if output is None else fspath(output),
         policy_out=None if policy_out is None else fspath(policy_out),
         log=pl.concat(frames).with_columns(pl.col(pl.Enum).cast(pl.String)) if frames else None,
-        policy=learned,
-        actions=q,
+        **learned,
     )
 
 
 def _check_learning(learn: str | None, epsilon: float, policy_out: object) -> None:
     if learn is not None and learn not in LEARNERS:
-        raise UsageError(f"--learn must be {' or '.join(LEARNERS)}, not {shown(learn)}.")
-    if learn == "epsilon-greedy" and epsilon == 0:
-        raise UsageError("--learn epsilon-greedy needs an --epsilon above 0, or it would never explore.")
+        raise UsageError(f"--learn must be one of {listed(LEARNERS)}, not {shown(learn)}.")
+    if learn in SOFT_LEARNERS and epsilon == 0:
+        raise UsageError(f"--learn {learn} needs an --epsilon above 0, or it would never explore.")
     if learn is None and policy_out is not None:
         raise UsageError("--policy-out writes a learned policy, so it needs --learn.")
 
@@ -131,13 +175,15 @@ def _check_outputs(
             raise UsageError("--output and --policy-out name the same file. Give each its own.")
 
 
-def _run(environment: Problem | Gym, plan: Plan, start: object, max_steps: int | None) -> Run:
-    placeable = isinstance(environment, Problem) and environment.placeable
-    if not placeable and (plan.exploring_starts or start is not None):
+def _run(
+    environment: FiniteProblem | GymEnvironment, settings: RunSettings, start: object
+) -> FiniteRun | GymRun:
+    placeable = isinstance(environment, FiniteProblem) and environment.placeable
+    if not placeable and (settings.exploring_starts or start is not None):
         raise MclogError(
             f"{environment.name} cannot be placed in a chosen state, so it allows neither exploring starts "
             "nor --start. Explore with a soft policy: --epsilon, or --learn epsilon-greedy."
         )
-    if isinstance(environment, Gym):
-        return GymRun(environment.name, environment.env, plan, max_steps)
-    return FiniteRun(started(environment, start, plan.exploring_starts), plan)
+    if isinstance(environment, GymEnvironment):
+        return GymRun(environment, settings)
+    return FiniteRun(started(environment, start, settings.exploring_starts), settings)

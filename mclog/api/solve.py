@@ -2,19 +2,18 @@
 
 import math
 from os import PathLike
-from pathlib import Path
 
 import numpy as np
 import polars as pl
 
-from mclog.errors import MclogError, UsageError
+from mclog.errors import MclogError
 from mclog.io.output import check_output, write_tables
 from mclog.mdp.planning import ExactValues, best_soft_policy, exact_values
 from mclog.results.solution import Solution
-from mclog.simulators.acting import Policy
-from mclog.simulators.catalogue import Gym, check_options, open_environment, started
-from mclog.simulators.gym import tabulated
-from mclog.simulators.problem import Problem, flat
+from mclog.simulators.acting import ActingPolicy
+from mclog.simulators.environments import check_options, open_environment, started
+from mclog.simulators.gym import GymEnvironment, hold_to_its_table, tabulated
+from mclog.simulators.problem import FiniteProblem
 
 
 def solve(
@@ -32,19 +31,44 @@ def solve(
 ) -> Solution:
     """The expected return of the episodes that `simulate` plays with the same options, with v(s) and q(s, a).
 
-    With no `policy` it finds the optimal one, or with `epsilon` the best ε-soft one. Under a time limit the
-    tables hold values with all of its steps ahead.
+    Parameters
+    ----------
+    env : str, path, frame or Gymnasium environment
+        `blackjack`, `loop`, `sailboat`, a table of transitions, or an environment that lists its transitions,
+        as an object or as `gym:ID`.
+    policy : path, frame, dict, function or "uniform", optional
+        The policy to value. Without one, the optimal policy is found.
+    gamma : float
+        The discount, in [0, 1].
+    epsilon : float
+        The probability of acting at random instead. With no `policy`, the best ε-soft one is found.
+    start : optional
+        The first state: a value, or a dict or tuple of its fields.
+    max_steps : int, optional
+        The time limit, in place of the problem's own. The tables hold values with all of it ahead.
+    missing_states : {"error", "uniform"}
+        What to do on reaching a state that a policy table lacks.
+    states_out, actions_out, policy_out : path, optional
+        Files for the result's `states`, `actions` and `policy`.
+
+    Returns
+    -------
+    Solution
+        The `value` of an episode, v(s) in `states`, q(s, a) in `actions`, and the `policy`.
+
+    Examples
+    --------
+    >>> import mclog
+    >>> round(mclog.solve("blackjack").value, 4)
+    -0.0466
     """
     check_options(missing_states, {"--epsilon": epsilon, "--gamma": gamma}, {"--max-steps": max_steps})
-    max_steps = max_steps and int(max_steps)
-    with open_environment(env, max_steps) as (found, inputs):
-        problem = tabulated(found.name, found.env, max_steps) if isinstance(found, Gym) else found
-    given = None if policy is None else Policy(policy, missing_states)
+    with open_environment(env, max_steps and int(max_steps)) as (found, inputs):
+        problem = tabulated(found) if isinstance(found, GymEnvironment) else found
+    given = None if policy is None else ActingPolicy(policy, missing_states)
     paths = [path for path in (states_out, actions_out, policy_out) if path is not None]
     for path in paths:
         check_output(path, inputs + (given.paths if given else []))
-    if len({Path(path).resolve() for path in paths}) < len(paths):
-        raise UsageError("two outputs name the same file. Give each its own.")
 
     choices = problem.choices
     model = started(problem, start).mdp(gamma)
@@ -54,15 +78,13 @@ def solve(
         else:
             values = exact_values(model, choices.softened(given.over(choices)[0], epsilon))
             preferred, bound = model.greedy(values.q), None
+    if isinstance(found, GymEnvironment):
+        hold_to_its_table(found, choices, values.policy)
     if not math.isfinite(values.value):
         raise _no_value(problem, values, given)
 
-    pairs = choices.pairs()
-    states = flat(choices.states).with_columns(
-        value=pl.Series(values.v, nan_to_null=True),
-        greedy_action=pairs["action"].extend_constant(None, 1).gather(preferred),
-    )
-    actions = pairs.with_columns(value=pl.Series(values.q, nan_to_null=True))
+    states = choices.states_table(values.v, values.q, preferred)
+    actions = choices.pairs().with_columns(value=pl.Series(values.q, nan_to_null=True))
     table = choices.policy_table(values.policy)
     outputs = ((states_out, states), (actions_out, actions), (policy_out, table))
     write_tables({path: frame for path, frame in outputs if path is not None})
@@ -82,7 +104,7 @@ def solve(
     )
 
 
-def _no_value(problem: Problem, values: ExactValues, given: Policy | None) -> MclogError:
+def _no_value(problem: FiniteProblem, values: ExactValues, given: ActingPolicy | None) -> MclogError:
     choices, name = problem.choices, problem.name
     if (state := values.obstacle) is None:
         return MclogError(

@@ -31,7 +31,7 @@ missing_states_option = click.option(
     "--epsilon",
     type=float,
     metavar="E",
-    help="Act at random with this probability.  [default: 0, or 0.1 with --learn epsilon-greedy]",
+    help="Act at random with this probability.  [default: 0, or 0.1 if --learn explores this way]",
 )
 @click.option("--seed", type=int, metavar="S", help="The same seed gives the same log.  [default: a new one]")
 @start_option
@@ -40,7 +40,7 @@ missing_states_option = click.option(
 @missing_states_option
 @click.option(
     "--learn",
-    type=click.Choice(["exploring-starts", "epsilon-greedy"]),
+    type=click.Choice(["exploring-starts", "epsilon-greedy", "off-policy"]),
     help="Improve the policy after each episode, by Monte Carlo control.",
 )
 @click.option("--policy-out", metavar="FILE", help="Write the learned policy.")

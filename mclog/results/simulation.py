@@ -11,9 +11,10 @@ from mclog.wording import counted
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Simulation(Result):
-    """What was played. `log` is None where it went to a file; `policy` and `actions` are a learner's.
+    """What was played. `log` is None where it went to a file.
 
-    `truncated` counts the episodes that a time limit ended.
+    `truncated` counts the episodes that a time limit ended. A learner leaves its `policy`, v in `states`,
+    q in `actions`, and in `curve` the mean return of each stretch of the run, up to so many `episodes`.
     """
 
     env: str
@@ -29,8 +30,10 @@ class Simulation(Result):
     output: str | None
     policy_out: str | None
     log: pl.DataFrame | None = field(metadata=NOT_IN_JSON)
-    policy: pl.DataFrame | None = field(metadata=NOT_IN_JSON)
-    actions: pl.DataFrame | None = field(metadata=NOT_IN_JSON)
+    policy: pl.DataFrame | None = field(default=None, metadata=NOT_IN_JSON)
+    actions: pl.DataFrame | None = field(default=None, metadata=NOT_IN_JSON)
+    states: pl.DataFrame | None = field(default=None, metadata=NOT_IN_JSON)
+    curve: pl.DataFrame | None = field(default=None, metadata=NOT_IN_JSON)
 
     def blocks(self) -> list[Block]:
         heading = f"{self.env}: {counted(self.episodes, 'episode')}, {counted(self.steps, 'step')}"

@@ -45,14 +45,11 @@ class Solution(Result):
         if gap:
             answer += f"\nA policy that also watches the clock could earn {_exact(self.upper_bound)}."
         rows = [
-            [*map(shown, row[:-2]), _exact(row[-2]), shown(row[-1])]
-            for row in self.states.head(SHOWN_STATES).rows()
+            [*map(shown, state), _exact(value), shown(action) + (f" ({note})" if note else "")]
+            for *state, value, action, note in self.states.head(SHOWN_STATES).rows()
         ]
-        blocks: list[Block] = [
-            heading,
-            answer,
-            Grid(self.states.columns, rows, "<" * (self.states.width - 2) + "><"),
-        ]
+        table = Grid(self.states.columns[:-1], rows, "<" * (self.states.width - 3) + "><")
+        blocks: list[Block] = [heading, answer, table]
         if (more := self.states.height - len(rows)) > 0:
             blocks.append(f"… and {counted(more, 'more state')}: --states-out FILE writes them all.")
         return blocks

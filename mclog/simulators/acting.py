@@ -3,8 +3,8 @@
 import math
 import re
 from bisect import bisect_right
-from collections.abc import Hashable
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -16,17 +16,23 @@ from mclog.io.selection import folded
 from mclog.log.bins import binned, element, is_vector, recorded_edges, split_name
 from mclog.log.layout import RESERVED, state_name
 from mclog.policies.table import PolicyFile, PolicyTable, load_policy
-from mclog.simulators.problem import Choices, flat, spelled
+from mclog.policies.targets import FunctionTarget
+from mclog.simulators.problem import StateActions, flat, positions, spelled
 from mclog.wording import listed
 
 
-class Policy:
-    """A policy table, or the word `uniform`. `missing_states` is `error` or `uniform`."""
+class ActingPolicy:
+    """A policy table, a function of states, or `uniform`. `missing_states` is `error` or `uniform`."""
 
     def __init__(self, source: object, missing_states: str) -> None:
         uniform = source is None or (isinstance(source, str) and source.strip().casefold() == "uniform")
-        self.file: PolicyFile | None = None if uniform else load_policy(source)
-        self.name = self.file.name if self.file else "uniform"
+        self.function: FunctionTarget | None = None
+        if callable(source):
+            name = getattr(source, "__name__", "<lambda>").replace("<lambda>", "the policy function")
+            self.function = FunctionTarget(name, source)
+        self.file: PolicyFile | None = None if uniform or self.function else load_policy(source)
+        self.name = given.name if (given := self.file or self.function) else "uniform"
+        self.uniform = uniform
         self.paths = self.file.paths if self.file else []
         self.fills = missing_states == "uniform"
         recorded = self.file.recorded if self.file else {}
@@ -40,8 +46,9 @@ class Policy:
 
     def keys(self, states: pl.Series) -> pl.DataFrame:
         """States as the table knows them: in the bins that it was learned on, and by the fields it names."""
-        assert self.file is not None
         keys = flat(states)
+        if self.file is None:
+            return keys
         if self._bins:
             keys = self._binned(keys)
         named = {folded(state_name(name.strip())) for name in self.file.table.columns}
@@ -56,16 +63,22 @@ class Policy:
             return tuple(self._places(name, value) for name, value in state.items())
         return self._places(None, state)
 
-    def over(self, choices: Choices) -> tuple[Floats, Bools]:
+    def over(self, choices: StateActions) -> tuple[Floats, Bools]:
         """π(a|s), which is NaN in a state that the table lacks, and `keep_behavior`, for each pair."""
-        if self.file is None:
-            return choices.uniform, np.zeros(len(choices.uniform), bool)
-        keys = self.keys(choices.states)
-        if self._table is None:
-            table = _typed(self.file, keys.schema, choices.actions.dtype)
-            self._table = table.spelled_like(keys).spelled_like(choices.actions.to_frame("action"))
-        actions = choices.actions.gather(choices.pair_action)
-        prob, keep = self._table.lookup(keys[choices.pair_state].with_columns(action=actions))
+        prob, keep = choices.uniform, np.zeros(len(choices.uniform), bool)
+        if self.uniform:
+            return prob, keep
+        keys, actions = self.keys(choices.states), choices.actions.gather(choices.pair_action)
+        with _without_a_log():
+            if self.function:
+                named, table = self.function.distribution(keys, actions.dtype)
+                matches = np.equal.outer(positions(named, choices.actions), np.arange(len(choices.actions)))
+                prob = (table @ matches)[choices.pair_state, choices.pair_action]
+            elif self.file:
+                if self._table is None:
+                    typed = self.file.typed(keys.schema, actions.dtype)
+                    self._table = typed.spelled_like(keys).spelled_like(choices.actions.to_frame("action"))
+                prob, keep = self._table.lookup(keys[choices.pair_state].with_columns(action=actions))
         totals = np.add.reduceat(prob, choices.first_pair[:-1])
         if len(short := np.flatnonzero(totals < 1 - 1e-9)):
             state = short[0]
@@ -114,23 +127,11 @@ def _holds_numbers(column: pl.Series | None, index: int | None) -> bool:
     return values.dtype.is_numeric() and values.null_count() < len(values)
 
 
-def _typed(file: PolicyFile, states: pl.Schema, action: pl.DataType) -> PolicyTable:
-    """The table's checks speak of a log and of its reading options, and here there is neither."""
+@contextmanager
+def _without_a_log() -> Iterator[None]:
+    """A policy's checks speak of a log and of its reading options, and here there is neither."""
     try:
-        return file.typed(states, action)
+        yield
     except MclogError as error:
         message = str(error).replace(", or name the log's state with --state", "")
         raise MclogError(re.sub(r"\bthe log(?='s| does)", "the problem", message)) from error
-
-
-@dataclass(frozen=True)
-class Plan:
-    """How episodes are to be played."""
-
-    episodes: int
-    policy: Policy
-    target: Policy | None
-    epsilon: float
-    gamma: float
-    learns: bool
-    exploring_starts: bool

@@ -7,20 +7,27 @@ from typing import Any
 
 import numpy as np
 import polars as pl
+import pyarrow as pa
 
 from mclog.errors import MclogError
 
 # A scalar's Python type, `[kind]` for a list, or `{name: kind}` for a struct; None while only None was seen.
 Kind = Any
 
-SCALARS: dict[Kind, pl.DataType] = {
-    bool: pl.Boolean(),
-    int: pl.Int64(),
-    float: pl.Float64(),
-    str: pl.String(),
-    bytes: pl.Binary(),
-    date: pl.Date(),
-    datetime: pl.Datetime("us"),
+
+class _LongInt:
+    """The kind of a whole number that a float would round."""
+
+
+SCALARS: dict[Kind, pa.DataType] = {
+    bool: pa.bool_(),
+    int: pa.int64(),
+    _LongInt: pa.int64(),
+    float: pa.float64(),
+    str: pa.large_string(),
+    bytes: pa.large_binary(),
+    date: pa.date32(),
+    datetime: pa.timestamp("us"),
 }
 
 
@@ -29,6 +36,8 @@ def cell(value: Any, name: str) -> Any:
     if value is None or type(value) in SCALARS:
         if type(value) is int and not -(2**63) <= value < 2**63:
             raise MclogError(f"{name} {value} does not fit in 64 bits. Pass it as text.")
+        if type(value) is str and not value.isascii() and value != value.encode(errors="replace").decode():
+            raise MclogError(f"{name} {value!a} is not valid Unicode. Pass it as bytes.")
         if type(value) is datetime and (offset := value.utcoffset()) is not None:
             return value.replace(tzinfo=None) - offset
         return value
@@ -40,13 +49,13 @@ def cell(value: Any, name: str) -> Any:
     if isinstance(value, Mapping):
         fields = {}
         for key, item in value.items():
-            inner = cell(item, str(key))
+            inner = cell(item, cell(str(key), "the key"))
             if not isinstance(inner, dict):
                 inner = {str(key): inner}
             elif isinstance(item, Mapping) or hasattr(item, "_fields"):
                 inner = {f"{key}_{field}": each for field, each in inner.items()}
             fields.update(inner)
-        return fields
+        return fields or None
     if isinstance(value, list):
         return [cell(item, name) for item in value]
     if hasattr(value, "__array__"):
@@ -65,10 +74,10 @@ def kind_of(value: Any) -> Kind:
     if isinstance(value, list):
         types = set(map(type, value))
         inner = None
-        for kind in types if types <= SCALARS.keys() else map(kind_of, value):
+        for kind in types if types <= SCALARS.keys() - {int} else map(kind_of, value):
             inner = wider(inner, kind)
         return [inner]
-    return None if value is None else type(value)
+    return _LongInt if type(value) is int and abs(value) > 2**53 else None if value is None else type(value)
 
 
 def wider(a: Kind, b: Kind) -> Kind:
@@ -79,19 +88,21 @@ def wider(a: Kind, b: Kind) -> Kind:
         return b
     if a in (int, float) and b in (int, float):
         return float
+    if a in (int, _LongInt) and b in (int, _LongInt):
+        return _LongInt
     if isinstance(a, list) and isinstance(b, list):
         return [wider(a[0], b[0])]
     if isinstance(a, dict) and isinstance(b, dict) and a.keys() == b.keys():
         return {name: wider(a[name], b[name]) for name in a}
-    raise TypeError(f"{dtype_of(b)}, but earlier values are {dtype_of(a)}")
+    raise TypeError(f"{column('', [], b).dtype}, but earlier values are {column('', [], a).dtype}")
 
 
-def dtype_of(kind: Kind) -> pl.DataType:
+def arrow_type(kind: Kind) -> pa.DataType:
     if isinstance(kind, dict):
-        return pl.Struct({name: dtype_of(field) for name, field in kind.items()})
+        return pa.struct({name: arrow_type(field) for name, field in kind.items()})
     if isinstance(kind, list):
-        return pl.List(dtype_of(kind[0]))
-    return pl.Null() if kind is None else SCALARS[kind]
+        return pa.large_list(arrow_type(kind[0]))
+    return pa.null() if kind is None else SCALARS[kind]
 
 
 def size_of(value: Any) -> int:
@@ -104,4 +115,4 @@ def size_of(value: Any) -> int:
 
 
 def column(name: str, cells: Sequence[Any], kind: Kind) -> pl.Series:
-    return pl.Series(name, list(cells), dtype_of(kind), strict=False)
+    return pl.Series(name, pa.array(cells, arrow_type(kind)))

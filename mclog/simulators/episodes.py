@@ -1,11 +1,15 @@
 """The loops that play episodes of a finite problem, and that learn from each as it ends."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from mclog.compiled import Floats, Ints, kernel, subroutine
 from mclog.mdp.greedy import greedy_among
+
+# How an agent learns, if it does.
+NOTHING, ON_POLICY, OFF_POLICY = range(3)
 
 
 class Lottery(NamedTuple):
@@ -37,7 +41,7 @@ class Agent(NamedTuple):
     """The policy in force, and what Monte Carlo control keeps for each pair. NaN marks a state it lacks."""
 
     policy: Floats
-    learns: bool
+    learns: int
     epsilon: float
     gamma: float
     first_pair: Ints
@@ -46,9 +50,11 @@ class Agent(NamedTuple):
     visits: Ints
     # The return from each pair's first visit in the episode being learned from; otherwise NaN.
     pending: Floats
+    # Off policy, the logarithm of C: the sum of the weights W, which soon overflow.
+    log_c: Floats
 
 
-class Steps(NamedTuple):
+class StepArrays(NamedTuple):
     """Room for a batch of steps. `returns` has one entry for each of its finished episodes."""
 
     step: Ints
@@ -81,18 +87,19 @@ def choose(policy: Floats, low: int, high: int, u: float) -> int:
 
 
 @subroutine
-def improve(agent: Agent, state: int) -> None:
-    """Make the policy ε-greedy among the actions tried."""
+def improve(agent: Agent, state: int) -> int:
+    """Make the policy ε-greedy among the actions tried, and return the greedy pair."""
     low, high = agent.first_pair[state], agent.first_pair[state + 1]
     best, _ = greedy_among(agent.q, agent.visits, range(low, high))
     for pair in range(low, high):
         agent.policy[pair] = agent.epsilon / (high - low)
     agent.policy[best] += 1 - agent.epsilon
+    return best
 
 
 @subroutine
-def learn(agent: Agent, pairs: Ints, rewards: Floats, begin: int, end: int) -> float:
-    """q(s, a) ← the mean of the returns from first visits to the pair, given one more episode. Returns G₀."""
+def learn_on_policy(agent: Agent, pairs: Ints, rewards: Floats, begin: int, end: int) -> None:
+    """q(s, a) ← the mean of the returns from first visits to the pair (§5.3, §5.4)."""
     g = 0.0
     for t in range(end - 1, begin - 1, -1):
         g = rewards[t] + agent.gamma * g
@@ -106,12 +113,26 @@ def learn(agent: Agent, pairs: Ints, rewards: Floats, begin: int, end: int) -> f
             mean = agent.q[pair] if agent.visits[pair] > 1 else 0.0
             agent.q[pair] = mean + (sample - mean) / agent.visits[pair]
             improve(agent, agent.pair_state[pair])
-    return g
+
+
+@subroutine
+def learn_off_policy(agent: Agent, pairs: Ints, rewards: Floats, probs: Floats, begin: int, end: int) -> None:
+    """q(s, a) ← q + (W / C)(G − q), from the last step back to one that is not greedy (§5.7)."""
+    g, log_w = 0.0, 0.0
+    for t in range(end - 1, begin - 1, -1):
+        g, pair = rewards[t] + agent.gamma * g, pairs[t]
+        agent.visits[pair] += 1
+        agent.log_c[pair] = np.logaddexp(agent.log_c[pair], log_w)
+        mean = agent.q[pair] if agent.visits[pair] > 1 else 0.0
+        agent.q[pair] = mean + math.exp(log_w - agent.log_c[pair]) * (g - mean)
+        if improve(agent, agent.pair_state[pair]) != pair:
+            break
+        log_w -= math.log(probs[t])
 
 
 @kernel
 def play(
-    world: Dynamics, agent: Agent, out: Steps, row: int, episodes: int, rng: np.random.Generator
+    world: Dynamics, agent: Agent, out: StepArrays, row: int, episodes: int, rng: np.random.Generator
 ) -> tuple[int, int, int]:
     """Fill `out` with up to `episodes` episodes, the first of which already has `row` steps there.
 
@@ -146,12 +167,13 @@ def play(
             steps[row], pairs[row], next_states[row] = row - begin, pair, state
             rewards[row], probs[row] = reward[outcome], prob
             row += 1
-        if agent.learns:
-            returns[episode] = learn(agent, pairs, rewards, begin, row)
-        else:
-            g = 0.0
-            for t in range(row - 1, begin - 1, -1):
-                g = rewards[t] + agent.gamma * g
-            returns[episode] = g
+        if agent.learns == ON_POLICY:
+            learn_on_policy(agent, pairs, rewards, begin, row)
+        elif agent.learns == OFF_POLICY:
+            learn_off_policy(agent, pairs, rewards, probs, begin, row)
+        g = 0.0
+        for t in range(row - 1, begin - 1, -1):
+            g = rewards[t] + agent.gamma * g
+        returns[episode] = g
         begin = row
     return episodes, begin, -1

@@ -1,25 +1,26 @@
 """Gymnasium environments with discrete actions: playing them, and reading their transitions."""
 
+import copy
 import math
 import warnings
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import count, product
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
 
 from mclog.compiled import Bools, Floats
 from mclog.errors import MclogError, import_extra
-from mclog.simulators.acting import Plan, Policy
+from mclog.simulators.acting import ActingPolicy
 from mclog.simulators.cells import cell, column, kind_of, size_of, wider
-from mclog.simulators.episodes import choose, learn
-from mclog.simulators.problem import Choices, Problem
-from mclog.simulators.runs import Batch, endless, learned_tables, new_agent
-from mclog.simulators.transitions import from_transitions
+from mclog.simulators.episodes import OFF_POLICY, ON_POLICY, choose, learn_off_policy, learn_on_policy
+from mclog.simulators.problem import FiniteProblem, StateActions, from_transitions
+from mclog.simulators.runs import Played, RunSettings, endless, new_agent
 from mclog.wording import shown
 
 # Up to this many pairs are listed beforehand, which learning needs.
@@ -29,38 +30,63 @@ LONGEST_EPISODE = 1_000_000
 BATCH_VALUES = 200_000
 REMEMBERED_STATES = 100_000
 HARMLESS_WRAPPERS = ("OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics", "TimeLimit")
+# So many steps test an environment against its P. A count fails if its probability is below exp(−SURPRISE).
+TESTED_STEPS, SURPRISE = 6_000, 25
+_MEASURE_IT = "so it has no exact solution here. Measure a policy on it with mclog simulate."
 
 
-def make(identifier: str, max_steps: int | None) -> Any:
+class GymEnvironment(NamedTuple):
+    name: str
+    env: Any
+    time_limit: int | None
+
+
+def make(identifier: str) -> Any:
     gymnasium = import_extra("gymnasium", "gym")
     try:
         # What Gymnasium warns of an old version, its error says again.
         with warnings.catch_warnings(record=True):
-            return gymnasium.make(identifier, max_episode_steps=max_steps)
+            return gymnasium.make(identifier)
     except (gymnasium.error.Error, ImportError, ValueError) as error:
         raise MclogError(f"gym:{identifier}: {error}") from error
 
 
-def time_limit(env: Any, max_steps: int | None) -> int | None:
-    return min(filter(None, (max_steps, env.spec and env.spec.max_episode_steps)), default=None)
+@contextmanager
+def limited(name: str, env: Any, max_steps: int | None) -> Iterator[GymEnvironment]:
+    """The environment with its tightest time limit, or with `max_steps` in place of them all meanwhile."""
+    wrapper = import_extra("gymnasium.wrappers", "gym").TimeLimit
+    limits = [(layer, layer._max_episode_steps) for layer in _wrappers(env) if isinstance(layer, wrapper)]
+    spec = getattr(getattr(env, "unwrapped", env), "spec", None)
+    own = [*(steps for _, steps in limits), spec and spec.max_episode_steps]
+    try:
+        for layer, _ in limits if max_steps else ():
+            layer._max_episode_steps = 2**62
+        yield GymEnvironment(name, env, max_steps or min(filter(None, own), default=None))
+    finally:
+        for layer, steps in limits:
+            layer._max_episode_steps = steps
 
 
-def tabulated(name: str, env: Any, max_steps: int | None) -> Problem:
-    """The problem behind an environment that lists its transitions, as the toy-text ones do."""
-    inner = env.unwrapped
+def _wrappers(env: Any) -> Iterator[Any]:
+    while env is not getattr(env, "unwrapped", env):
+        yield env
+        env = env.env
+
+
+def tabulated(environment: GymEnvironment) -> FiniteProblem:
+    """The problem behind an environment that lists its transitions in P, as the toy-text ones do."""
+    name, env, limit = environment
+    inner = getattr(env, "unwrapped", env)
     if not (hasattr(inner, "P") and hasattr(inner, "initial_state_distrib")):
-        raise MclogError(
-            f"{name} does not list its transitions, so it has no exact solution here. "
-            "Measure a policy on it with mclog simulate."
-        )
-    layer = env
-    while layer is not inner:
+        raise MclogError(f"{name} does not list its transitions, {_MEASURE_IT}")
+    if getattr(inner, "fickle_passenger", False):
+        raise MclogError(f"{name}: its P leaves out the fickle passenger's change of mind, {_MEASURE_IT}")
+    for layer in _wrappers(env):
         if type(layer).__name__ not in HARMLESS_WRAPPERS:
             raise MclogError(
                 f"{name}: the wrapper {type(layer).__name__} may change the transitions that the environment "
                 "lists. Solve it without that wrapper, or measure a policy on it with mclog simulate."
             )
-        layer = layer.env
     starts = inner.initial_state_distrib
     rows = [
         (int(state), int(action), float(prob), int(after), float(reward), bool(ends), float(starts[state]))
@@ -69,14 +95,69 @@ def tabulated(name: str, env: Any, max_steps: int | None) -> Problem:
         for prob, after, reward, ends in outcomes
     ]
     names = ["state", "action", "prob", "next_state", "reward", "terminated", "start_prob"]
-    problem = from_transitions(name, pl.DataFrame(rows, names, orient="row"))
-    return replace(problem, time_limit=time_limit(env, max_steps))
+    return replace(from_transitions(name, pl.DataFrame(rows, names, orient="row")), time_limit=limit)
+
+
+def hold_to_its_table(environment: GymEnvironment, choices: StateActions, policy: Floats) -> None:
+    """Refuse an environment whose steps P makes impossible, or far too unlikely by Chernoff's bound."""
+    from scipy.special import rel_entr
+
+    name, inner = environment.name, getattr(environment.env, "unwrapped", environment.env)
+    for pair, seen in _outcomes_seen(inner, environment.time_limit, choices, policy).items():
+        listed: dict[Any, float] = defaultdict(float)
+        if pair is None:
+            listed.update(enumerate(inner.initial_state_distrib))
+        for prob, after, reward, ends in inner.P[pair[0]][pair[1]] if pair else ():
+            listed[_outcome(after, reward, ends, False)] += prob
+        tries = seen.total()
+        for outcome in [*seen, *listed]:
+            share, prob = seen[outcome] / tries, min(listed[outcome], 1 - 1e-9)
+            if tries * (rel_entr(share, prob) + rel_entr(1 - share, 1 - prob)) > SURPRISE:
+                event = f"reset gave state {outcome}"
+                if pair:
+                    event = f"action {pair[1]} in state {pair[0]} gave {outcome}"
+                raise MclogError(
+                    f"{name}: {event} in {seen[outcome]:,} of {tries:,} tries, but the environment lists "
+                    f"that with probability {prob:.3g}. Its steps disagree with its P, {_MEASURE_IT}"
+                )
+
+
+def _outcomes_seen(
+    inner: Any, limit: int | None, choices: StateActions, policy: Floats
+) -> dict[Any, Counter[Any]]:
+    """By state and action, and under None for resets. The policy plays half of the steps, and chance half."""
+    env, rng = copy.copy(inner), np.random.default_rng(0)
+    env.render_mode = None
+    env.reset(seed=0)
+    codes, firsts = {s: code for code, s in enumerate(choices.states)}, choices.first_pair.tolist()
+    actions = choices.actions.gather(choices.pair_action).to_list()
+    seen: dict[Any, Counter[Any]] = defaultdict(Counter)
+    for probs in (np.where(np.isnan(policy), choices.uniform, policy).tolist(), choices.uniform.tolist()):
+        state, step = None, 0
+        for u in rng.random(TESTED_STEPS // 2).tolist():
+            if state not in codes:
+                state, step = int(env.reset()[0]), 0
+                seen[None][state] += 1
+                continue
+            action = actions[choose(probs, firsts[codes[state]], firsts[codes[state] + 1], u)]
+            after, reward, terminated, truncated, _ = env.step(action)
+            step += 1
+            seen[state, action][_outcome(after, reward, terminated, truncated and step != limit)] += 1
+            state = None if terminated or truncated or step == limit else int(after)
+    return seen
+
+
+def _outcome(after: Any, reward: float, terminated: bool, truncated: bool) -> str:
+    sequel = "the end" if terminated else "a truncation" if truncated else f"state {after}"
+    return f"reward {reward + 0.0:.6g} and {sequel}"
 
 
 class GymRun:
-    def __init__(self, name: str, env: Any, plan: Plan, max_steps: int | None) -> None:
-        self.name, self.env, self.plan = name, env, plan
-        self.limit = time_limit(env, max_steps)
+    """Plays an environment step by step, in Python."""
+
+    def __init__(self, environment: GymEnvironment, settings: RunSettings) -> None:
+        name, env, self.limit = environment
+        self.name, self.env, self.settings = name, env, settings
         if not _is(env.action_space, "Discrete"):
             raise MclogError(
                 f"{name}: actions must be discrete, but are {env.action_space}. "
@@ -86,53 +167,49 @@ class GymRun:
         self.tuples = _is(env.observation_space, "Tuple")
         self.kind = kind_of(cell(env.observation_space.sample(), "state"))
         self.codes: dict[Any, int] = {}
-        self.choices: Choices | None = None
+        self.choices: StateActions | None = None
         if _size(env.observation_space) * len(self.actions) <= MOST_PAIRS:
             states = [cell(value, "state") for value in _values(env.observation_space)]
             self.codes = {_key(state): code for code, state in enumerate(states)}
-            self.choices = Choices.of_all(column("state", states, self.kind), pl.Series(self.actions))
-            self.agent = new_agent(self.choices, plan)
-        elif plan.learns:
+            self.choices = StateActions.of_all(column("state", states, self.kind), pl.Series(self.actions))
+            self.agent = new_agent(self.choices, settings)
+        elif settings.learns:
             raise MclogError(
                 f"{name}: --learn keeps a table of at most {MOST_PAIRS:,} pairs, so observations must be "
                 f"discrete, but are {shown(env.observation_space)}."
             )
-        self.behavior = self._rule(plan.policy)
-        self.target = self._rule(plan.target) if plan.target else None
+        self.behavior = self._rule(settings.policy)
+        self.target = self._rule(settings.target) if settings.target else None
 
-    def batches(self, rng: np.random.Generator) -> Iterator[Batch]:
+    def batches(self, rng: np.random.Generator) -> Iterator[Played]:
         # The same seed for both would tie the agent's draws to the environment's.
         seed: int | None = int(rng.integers(2**31))
         rows: list[dict[str, Any]] = []
         returns: list[float] = []
-        for episode in range(self.plan.episodes):
+        for episode in range(self.settings.episodes):
             steps = self._episode(episode, seed, rng)
             seed = None
             rows += steps
-            returns.append(sum(row["reward"] * self.plan.gamma ** row["step"] for row in steps))
-            if len(rows) * size_of(rows[0]) >= BATCH_VALUES or episode == self.plan.episodes - 1:
+            returns.append(sum(row["reward"] * self.settings.gamma ** row["step"] for row in steps))
+            if len(rows) * size_of(rows[0]) >= BATCH_VALUES or episode == self.settings.episodes - 1:
                 truncated = sum(row["truncated"] for row in rows)
-                yield Batch(np.array(returns), len(rows), truncated, partial(self._log, rows))
+                yield Played(np.array(returns), len(rows), truncated, partial(self._log, rows))
                 rows, returns = [], []
 
-    def learned(self) -> tuple[pl.DataFrame, pl.DataFrame]:
-        assert self.choices is not None
-        return learned_tables(self.choices, self.agent)
-
     def _episode(self, episode: int, seed: int | None, rng: np.random.Generator) -> list[dict[str, Any]]:
-        plan, width = self.plan, len(self.actions)
+        settings, width = self.settings, len(self.actions)
         observation, _ = self.env.reset(seed=seed)
         rows, pairs = [], []
         for step in count():
             state = cell(tuple(observation) if self.tuples else observation, "state")
             if self.choices is None:
                 self._check_kind(state)
-                probs = (1 - plan.epsilon) * self.behavior(state)[0] + plan.epsilon / width
+                probs = (1 - settings.epsilon) * self.behavior(state)[0] + settings.epsilon / width
             else:
                 first = self._code(state) * width
                 probs = self.agent.policy[first : first + width]
             if math.isnan(probs[0]):
-                raise plan.policy.lacks(self._column(state))
+                raise settings.policy.lacks(self._column(state))
             if self.limit is None and step == LONGEST_EPISODE:
                 raise endless(self.name, step, shown(state))
             index = choose(probs.tolist(), 0, width, rng.random())
@@ -141,19 +218,22 @@ class GymRun:
                 raise MclogError(f"{self.name}: episode {episode}, step {step}: the reward is {reward}.")
             row = {"episode": episode, "step": step, "state": state, "action": self.actions[index]}
             row |= {"reward": float(reward), "behavior_prob": float(probs[index])}
-            if plan.target and self.target:
+            if settings.target and self.target:
                 target, keep = self.target(state)
                 if math.isnan(target[0]):
-                    raise plan.target.lacks(self._column(state))
+                    raise settings.target.lacks(self._column(state))
                 row["target_prob"] = float((probs if keep[0] else target)[index])
             ends = terminated or truncated or step + 1 == self.limit
             rows.append(row | {"terminated": bool(terminated), "truncated": bool(ends and not terminated)})
-            if plan.learns:
+            if settings.learns:
                 pairs.append(first + index)
             if ends:
                 break
-        if plan.learns:
-            learn(self.agent, np.array(pairs), np.array([row["reward"] for row in rows]), 0, len(rows))
+        rewards, chances = (np.array([row[name] for row in rows]) for name in ("reward", "behavior_prob"))
+        if settings.learns == ON_POLICY:
+            learn_on_policy(self.agent, np.array(pairs), rewards, 0, len(rows))
+        elif settings.learns == OFF_POLICY:
+            learn_off_policy(self.agent, np.array(pairs), rewards, chances, 0, len(rows))
         return rows
 
     def _code(self, state: Any) -> int:
@@ -171,10 +251,10 @@ class GymRun:
     def _outside(self, state: Any) -> MclogError:
         return MclogError(f"{self.name}: the observation {shown(state)} is outside its observation_space.")
 
-    def _rule(self, policy: Policy) -> Callable[[Any], tuple[Floats, Bools]]:
+    def _rule(self, policy: ActingPolicy) -> Callable[[Any], tuple[Floats, Bools]]:
         """A policy's probabilities and `keep_behavior` flags, by state."""
         width = len(self.actions)
-        if policy.file is None:
+        if policy.uniform:
             uniform = np.full(width, 1 / width), np.zeros(width, bool)
             return lambda _: uniform
         if self.choices is not None:
@@ -187,7 +267,7 @@ class GymRun:
             if (key := policy.signature(state)) not in known:
                 if len(known) == REMEMBERED_STATES:
                     known.clear()
-                known[key] = policy.over(Choices.of_all(self._column(state), pl.Series(self.actions)))
+                known[key] = policy.over(StateActions.of_all(self._column(state), pl.Series(self.actions)))
             return known[key]
 
         return look_up

@@ -1,55 +1,74 @@
-"""`LogWriter`: a valid log from anyone's own loop."""
+"""`LogWriter`: a valid log from anyone's own loop.
+
+It uses Arrow alone, as polars blocks for ever in a child that was forked after its first use.
+"""
 
 import math
+import os
+import signal
+import tempfile
+import threading
 from contextlib import ExitStack
-from os import PathLike
-from types import TracebackType
-from typing import Any, Self
+from multiprocessing.util import Finalize
+from pathlib import Path
+from typing import IO, Any, NoReturn, Self
 
-import polars as pl
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from mclog.errors import MclogError, UsageError
 from mclog.io.output import check_output
-from mclog.io.parts import Part
-from mclog.io.spill import Spill
 from mclog.io.stream import parquet_stream
 from mclog.pool import Pool
-from mclog.simulators.cells import Kind, cell, column, dtype_of, kind_of, size_of, wider
+from mclog.simulators.cells import Kind, arrow_type, cell, kind_of, size_of, wider
 from mclog.wording import shown
 
-# How many values wait as Python objects, and how many bytes of rows wait in memory before they go to disk.
+# How many values wait as Python objects before they go to a temporary file.
 WAITING_VALUES = 500_000
-WAITING_BYTES = 32_000_000
 # A probability that was a float32 may pass 1 by this much.
 ROUNDING = 1e-6
+# By default these end a process at once, with no chance to write.
+_FATAL_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+
+Row = dict[str, Any]
 
 
 class LogWriter:
     """Writes one row for each call of `add`, in bounded memory, and numbers the episodes and steps.
 
-    >>> with LogWriter("log.parquet") as log:
-    ...     log.add(state="A", action="go", reward=1.0, behavior_prob=0.5, terminated=True)
+    The file appears when the `with` block ends, or at `close`. An episode still open is then written too,
+    with no end flag. After an exception, Ctrl-C or SIGTERM, or if the writer is never closed, the file holds
+    every finished episode. Threads may share a writer, each adding its own episodes. Processes may not.
 
-    The file appears when the block ends. If an exception or Ctrl-C ends it, the file holds every finished
-    episode. Otherwise an episode still open is written too, with no end flag. `density` allows a
-    `behavior_prob` above 1, for continuous actions.
+    Parameters
+    ----------
+    path : path
+        The .parquet file to write.
+    density : bool
+        Allow a `behavior_prob` above 1, for continuous actions.
+
+    Returns
+    -------
+    LogWriter
+        Its `episodes` counts those that are finished.
+
+    Examples
+    --------
+    >>> import mclog
+    >>> with mclog.LogWriter("log.parquet") as log:
+    ...     log.add(state="A", action="go", reward=1.0, behavior_prob=0.5, terminated=True)
     """
 
-    def __init__(self, path: str | PathLike[str], *, density: bool = False) -> None:
+    def __init__(self, path: str | os.PathLike[str], *, density: bool = False) -> None:
         check_output(path, [], (".parquet",))
-        self.path = path
-        self.episodes = 0
-        self._step = 0
-        self._highest = math.inf if density else 1 + ROUNDING
-        self._closed = False
-        self._rows: list[dict[str, Any]] = []
-        self._values = 0
-        self._kinds: dict[str, Kind] = {"episode": int, "step": int, "state": None, "action": None}
-        self._kinds |= {"reward": float, "behavior_prob": None, "terminated": bool, "truncated": bool}
-        # Rows are set aside, not written, as a column's type is known only at the end: 0, then 0.5.
-        self._stack = ExitStack()
-        self._spill = self._stack.enter_context(Spill(WAITING_BYTES))
-        self._parts: list[Part] = []
+        self.path, self._highest = path, math.inf if density else 1 + ROUNDING
+        self._log = _UnwrittenLog(Path(path).expanduser().absolute())
+        # Unlike weakref's, this also runs as a worker process exits, and never in a fork of its own process.
+        Finalize(self, self._log.write, exitpriority=0)
+
+    @property
+    def episodes(self) -> int:
+        return self._log.begun - len(self._log.unfinished)
 
     def add(
         self,
@@ -62,65 +81,84 @@ class LogWriter:
         truncated: bool = False,
         **columns: object,
     ) -> None:
-        """One decision: the state, the action, the reward that followed it, and b(action | state).
+        """Log one decision. A step that is refused leaves the log as it was.
 
-        `terminated` or `truncated` ends the episode. Further keywords, such as `target_prob`, become columns.
-        A step that is refused leaves the log as it was.
+        Parameters
+        ----------
+        state, action : number, text, list, array, tuple or dict
+            Where the agent was, and what it did.
+        reward : float
+            The reward that followed.
+        behavior_prob : float, optional
+            b(action | state). Give it on every step, or on none.
+        terminated, truncated : bool
+            Whether the episode ended here, of itself or by a time limit.
+        **columns
+            Further columns, such as `target_prob`.
         """
-        if self._closed:
-            raise UsageError(f"{self.path}: the log is closed. Add steps inside the with block.")
-        try:
-            if "episode" in columns or "step" in columns:
-                raise MclogError("episode and step are counted for you. Give your own under other names.")
-            if state is None or action is None:
-                raise MclogError("state and action must not be None.")
-            row = {
-                "episode": self.episodes,
-                "step": self._step,
-                "state": cell(state, "state"),
-                "action": cell(action, "action"),
-                "reward": _number(reward, "reward"),
-                "behavior_prob": self._probability(behavior_prob),
-                "terminated": bool(terminated),
-                "truncated": bool(truncated and not terminated),
-            } | {name: cell(value, name) for name, value in columns.items()}
-            own = ("state", "action", "behavior_prob", *columns)
-            self._kinds.update([(name, self._widened(name, row[name])) for name in own])
-        except MclogError as error:
-            raise MclogError(f"{self.path}: episode {self.episodes}, step {self._step}: {error}") from None
-        if self._values > WAITING_VALUES:
-            self._set_aside()
-        self._values += size_of(row)
-        self._rows.append(row)
-        self._step += 1
-        if terminated or truncated:
-            self.episodes, self._step = self.episodes + 1, 0
+        with self._lock():
+            log = self._log
+            if log.closed:
+                raise UsageError(f"{self.path}: the log is closed. Add steps inside the with block.")
+            last = log.unfinished.get(threading.current_thread())
+            episode, step = (last["episode"], last["step"] + 1) if last else (log.begun, 0)
+            try:
+                if "episode" in columns or "step" in columns:
+                    raise MclogError("episode and step are counted for you. Give your own under other names.")
+                row = {
+                    "episode": episode,
+                    "step": step,
+                    "state": cell(state, "state"),
+                    "action": cell(action, "action"),
+                    "reward": _number(reward, "reward"),
+                    "behavior_prob": self._probability(behavior_prob),
+                    "terminated": bool(terminated),
+                    "truncated": bool(truncated and not terminated),
+                } | {name: cell(value, name) for name, value in columns.items()}
+                if row["state"] is None or row["action"] is None:
+                    raise MclogError("state and action must not be None, or an empty tuple or dict.")
+                own = ("state", "action", "behavior_prob", *columns)
+                log.append(row, {name: self._widened(name, row[name]) for name in own})
+            except MclogError as error:
+                raise MclogError(f"{self.path}: episode {episode}, step {step}: {error}") from None
 
     def end_episode(self, *, truncated: bool = False) -> None:
-        """Make the step last added the end of its episode, unless it already is."""
-        if self._step and not self._closed:
-            self._rows[-1]["truncated" if truncated else "terminated"] = True
-            self.episodes, self._step = self.episodes + 1, 0
+        """Make the step that this thread added last the end of its episode, unless it already is."""
+        with self._lock():
+            if last := self._log.unfinished.get(threading.current_thread()):
+                if self._log.closed:
+                    raise UsageError(f"{self.path}: the log is closed. End episodes inside the with block.")
+                last["truncated" if truncated else "terminated"] = True
+                self._log.finish(last)
 
     def close(self) -> None:
         """Write the file, for use without a `with` block."""
-        self._write(self.episodes + 1)
+        with self._lock():
+            self._log.write(unfinished=True)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
-        if error is None:
-            self.close()
-        elif self.episodes:
-            self._write(self.episodes)
-        else:  # with nothing to keep, an earlier log of that name is worth more
-            self._closed = True
-            self._stack.close()
+    def __exit__(self, kind: type | None, *_: object) -> None:
+        if self._log.process == os.getpid():
+            self._log.write(unfinished=kind is None)
+
+    def __reduce__(self) -> NoReturn:
+        raise self._one_process()
+
+    def _lock(self) -> "threading.RLock":
+        if self._log.process != os.getpid():
+            raise self._one_process()
+        return self._log.lock
+
+    def _one_process(self) -> UsageError:
+        return UsageError(
+            f"{self.path}: a LogWriter serves only the process that opened it. Open one in each process, "
+            "on a file of its own, and read them together with --ids-per-file."
+        )
 
     def _probability(self, value: float | None) -> float | None:
-        begun = self.episodes or self._step
-        if begun and (value is None) != (self._kinds["behavior_prob"] is None):
+        if self._log.begun and (value is None) != (self._log.kinds["behavior_prob"] is None):
             raise MclogError("behavior_prob must be given on every step, or on none.")
         if value is None:
             return None
@@ -134,43 +172,126 @@ class LogWriter:
 
     def _widened(self, name: str, value: Any) -> Kind:
         try:
-            return wider(self._kinds.get(name), kind_of(value))
+            return wider(self._log.kinds.get(name), kind_of(value))
         except TypeError as error:
             raise MclogError(f"{name} {shown(value)} is {error}. Keep to one type.") from None
 
-    def _frame(self) -> pl.DataFrame:
-        return pl.DataFrame(
-            column(name, [row.get(name) for row in self._rows], kind) for name, kind in self._kinds.items()
-        )
+
+class _UnwrittenLog:
+    """A log's rows until its file is written. They wait, as a column's type may yet widen: 0, then 0.5."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.process, self.lock = path, os.getpid(), threading.RLock()
+        self.begun, self.closed = 0, False
+        # The latest step of each thread's open episode. It is held back, as it may yet be flagged.
+        self.unfinished: dict[threading.Thread, Row] = {}
+        self.kinds: dict[str, Kind] = {"episode": int, "step": int, "state": None, "action": None}
+        self.kinds |= {"reward": float, "behavior_prob": None, "terminated": bool, "truncated": bool}
+        self._rows: list[Row] = []
+        self._values = 0
+        self._file: IO[bytes] | None = None
+        self._places: list[int] = []  # of the tables in that file
+        # Left to the program's end, an abandoned writer would replace its successor's file.
+        if earlier := _open_logs.get(path):
+            earlier.write()
+        _open_logs[path] = self
+        if threading.current_thread() is threading.main_thread():
+            _replace_handlers(signal.SIG_DFL, _write_all_and_die)
+
+    def append(self, row: Row, kinds: dict[str, Kind]) -> None:
+        if self._values > WAITING_VALUES:
+            self._set_aside()
+        thread, size = threading.current_thread(), size_of(row)
+        # With no call among these lines, Ctrl-C cannot fall between them.
+        self.kinds |= kinds
+        self._values += size
+        self._rows += [self.unfinished[thread]] if row["step"] else []
+        self.begun += row["step"] == 0
+        self.unfinished[thread] = row
+        if row["terminated"] or row["truncated"]:
+            self.finish(row)
+
+    def finish(self, last: Row) -> None:
+        del self.unfinished[threading.current_thread()]
+        self._rows += [last]
+
+    def write(self, *, unfinished: bool = False) -> None:
+        # In a thread, which the pool waits for: a Ctrl-C that comes now is raised once the file is whole.
+        with self.lock, Pool(1) as pool:
+            if not self.closed:
+                pool.submit(self._write, unfinished).result()
+        if not _open_logs and threading.current_thread() is threading.main_thread():
+            _replace_handlers(_write_all_and_die, signal.SIG_DFL)
+
+    def _table(self, rows: list[Row]) -> pa.Table:
+        kinds = {name: kind for name, kind in self.kinds.items() if kind or name != "behavior_prob"}
+        return pa.Table.from_pylist(rows, pa.schema(arrow_type(kinds)))
 
     def _set_aside(self) -> None:
-        part = self._spill.put(self._frame())
-        # With no call between them, Ctrl-C cannot fall between these assignments and double the rows.
-        self._parts, self._rows, self._values = [*self._parts, part], [], 0
+        packed, table = pa.BufferOutputStream(), self._table(self._rows)
+        with pa.ipc.new_stream(
+            packed, table.schema, options=pa.ipc.IpcWriteOptions(compression="lz4")
+        ) as out:
+            out.write_table(table)
+        try:
+            # A file with no name is gone when this process is, and no other process can remove it.
+            self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
+            place = self._file.seek(0, os.SEEK_END)
+            self._file.write(packed.getvalue())
+            self._file.flush()
+        except OSError as error:
+            raise MclogError(f"cannot set rows aside ({error}). Free some space, or set TMPDIR.") from error
+        self._places, self._rows, self._values = [*self._places, place], [], 0
 
-    def _write(self, episodes: int) -> None:
-        # In a thread, which the pool waits for: a Ctrl-C that comes now is raised once the file is whole.
-        if not self._closed:
-            with Pool(1) as pool:
-                pool.submit(self._write_file, episodes).result()
+    def _write(self, unfinished: bool) -> None:
+        latest = list(self.unfinished.values())
+        dropped = pa.array([] if unfinished else [row["episode"] for row in latest], pa.int64())
+        last = self._table(self._rows + latest)
+        # With nothing to keep, an earlier log of that name is worth more.
+        if unfinished or self.begun > len(latest):
+            with parquet_stream(self.path) as write:
+                for place in [*self._places, None]:
+                    table = last if place is None else self._read(place, last.schema)
+                    write(table.filter(pc.invert(pc.is_in(table["episode"], dropped))))
+        self.closed, self._rows = True, []
+        _open_logs.pop(self.path, None)
+        if self._file:
+            self._file.close()
 
-    def _write_file(self, episodes: int) -> None:
-        schema = {name: dtype_of(kind) for name, kind in self._kinds.items()}
-        if self._kinds["behavior_prob"] is None:
-            del schema["behavior_prob"]
+    def _read(self, place: int, schema: pa.Schema) -> pa.Table:
+        assert self._file is not None
+        self._file.seek(place)
+        table = pa.ipc.open_stream(self._file).read_all()
+        return pa.concat_tables([schema.empty_table(), table], promote_options="permissive")
 
-        def widened(frame: pl.DataFrame) -> pl.DataFrame:
-            absent = (pl.lit(None).alias(name) for name in schema if name not in frame.columns)
-            frame = frame.filter(pl.col("episode") < episodes).with_columns(absent)
-            return frame.select(pl.col(name).cast(dtype) for name, dtype in schema.items())
 
-        with parquet_stream(self.path) as write:
-            for part in self._parts:
-                for frame in part.frames():
-                    write(widened(frame))
-            write(widened(self._frame()))
-        self._closed, self._parts, self._rows = True, [], []
-        self._stack.close()
+_open_logs: dict[Path, _UnwrittenLog] = {}
+
+
+def _write_all_and_die(number: int, _: object) -> None:
+    """A thread does the work, since the signal may have come in the middle of a step."""
+
+    def work() -> None:
+        with ExitStack() as locks:
+            logs = [log for log in list(_open_logs.values()) if locks.enter_context(log.lock)]
+            with ExitStack() as calls:  # in reverse order, and whatever one of them raises
+                calls.callback(os.kill, os.getpid(), number)
+                for log in logs:
+                    calls.callback(log.write)
+
+    signal.signal(number, signal.SIG_DFL)
+    threading.Thread(target=work, daemon=False).start()
+
+
+def _replace_handlers(old: Any, new: Any) -> None:
+    for number in _FATAL_SIGNALS:
+        if signal.getsignal(number) == old:
+            signal.signal(number, new)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_open_logs.clear)
+    os.register_at_fork(after_in_child=lambda: _replace_handlers(_write_all_and_die, signal.SIG_DFL))
 
 
 def _number(value: Any, name: str) -> float:

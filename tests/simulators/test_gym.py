@@ -1,5 +1,7 @@
 import gymnasium
 import pytest
+from gymnasium.envs.toy_text import FrozenLakeEnv, TaxiEnv
+from gymnasium.wrappers import TimeLimit
 from polars.testing import assert_frame_equal
 
 import mclog
@@ -60,3 +62,77 @@ def test_learning_keeps_the_logs_first_visit_means():
 def test_refusals(name, options, message):
     with pytest.raises(mclog.MclogError, match=message):
         mclog.simulate(name, **options)
+
+
+@pytest.mark.parametrize("limits", [[20], [20, 50], [50, 20]])
+def test_the_tightest_of_any_time_limits_is_solved(limits):
+    env = FrozenLakeEnv()
+    for limit in limits:
+        env = TimeLimit(env, limit)
+    best = mclog.solve(env)
+    assert best.max_steps == 20
+    assert best.value == mclog.solve("gym:FrozenLake-v1", max_steps=20).value < 0.2
+
+
+def test_max_steps_replaces_the_limits_of_an_object_and_leaves_them_as_they_were():
+    env, up = (
+        TimeLimit(gymnasium.make("CliffWalking-v1", max_episode_steps=3), 4),
+        dict.fromkeys(range(48), 0),
+    )
+    for max_steps, steps in ((7, 7), (2, 2), (None, 3)):
+        assert mclog.simulate(env, episodes=1, policy=up, max_steps=max_steps).steps == steps
+    assert mclog.solve(env, policy=up, max_steps=7).value == -7
+
+
+class Taxed(FrozenLakeEnv):
+    def step(self, action):
+        state, reward, *rest = super().step(action)
+        return state, reward / 2, *rest
+
+
+class Impatient(FrozenLakeEnv):
+    def reset(self, **options):
+        self.clock = 0
+        return super().reset(**options)
+
+    def step(self, action):
+        self.clock += 1
+        return *super().step(action)[:3], self.clock == 30, {}
+
+
+class Unsteady(FrozenLakeEnv):
+    """Every outcome that it gives is listed, but not with its true probability."""
+
+    def step(self, action):
+        _, self.s, reward, terminated = self.P[self.s][action][self.np_random.choice([0, 0, 0, 1, 2])]
+        return self.s, reward, terminated, False, {}
+
+
+class Misplaced(FrozenLakeEnv):
+    def reset(self, **options):
+        super().reset(**options)
+        self.s = 1
+        return self.s, {}
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: TaxiEnv(fickle_passenger=True), "fickle passenger"),
+        (Taxed, "reward 0.5 and the end"),
+        (Impatient, "a truncation"),
+        (Unsteady, "with probability 0.[36]"),
+        (Misplaced, "reset gave state 1"),
+    ],
+)
+def test_an_environment_that_disagrees_with_its_table_is_refused(make, message):
+    with pytest.raises(mclog.MclogError, match=f"{message}.*no exact solution"):
+        mclog.solve(make())
+
+
+def test_a_function_acts_on_continuous_states():
+    def lean(states):
+        return (states["state"].list.get(2) + states["state"].list.get(3) > 0).cast(int)
+
+    log = mclog.simulate("gym:CartPole-v1", episodes=1, seed=1, policy=lean, target=lean, max_steps=60).log
+    assert log.height == 60 and (log["action"] == lean(log)).all() and set(log["target_prob"]) == {1}

@@ -121,3 +121,18 @@ def test_what_improve_writes_beats_random_play(tmp_path):
     mclog.improve(mclog.simulate("blackjack", episodes=2000, seed=1).log, output=path)
     exact = mclog.solve("blackjack", policy=path, missing_states="uniform").value
     assert exact > mclog.solve("blackjack", policy="uniform").value + 0.2
+
+
+def test_a_function_is_played_and_solved_like_its_table():
+    def stick_at_20(states):
+        stick = (states["player_sum"] >= 20).cast(float)
+        return {"stick": stick, "hit": 1 - stick}
+
+    assert mclog.solve("blackjack", policy=stick_at_20).value == pytest.approx(-0.353554, abs=5e-7)
+    by_function, by_table = (
+        mclog.simulate("blackjack", episodes=50, seed=1, policy=policy, target=policy, epsilon=0.2).log
+        for policy in (stick_at_20, "data/stick_at_20.csv")
+    )
+    assert by_function.equals(by_table)
+    with pytest.raises(mclog.MclogError, match=r"fold|do not exist there"):
+        mclog.solve("blackjack", policy=lambda states: ["hit", "fold"] * 100)

@@ -2,6 +2,7 @@ import json
 import shlex
 import subprocess
 import sys
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ from polars.testing import assert_frame_equal
 import mclog
 from mclog import compiled
 from mclog.cli.simulators import simulate, solve
-from mclog.simulators import episodes, finite
+from mclog.simulators import episodes, runs
 
 ROOT = Path(__file__).parents[2]
 STICK = ROOT / "data/stick_at_20.csv"
@@ -60,8 +61,8 @@ def test_compiling_and_batch_sizes_change_nothing(monkeypatch):
     expected = log()
     monkeypatch.setattr(episodes.play, "_compiled", None)
     monkeypatch.setattr(compiled, "INTERPRETED_ROWS", float("inf"))
-    monkeypatch.setattr(finite, "FIRST_ROWS", 1)
-    monkeypatch.setattr(finite, "BATCH_ROWS", 7)
+    monkeypatch.setattr(runs, "FIRST_ROWS", 1)
+    monkeypatch.setattr(runs, "BATCH_ROWS", 7)
     assert_frame_equal(log(), expected, check_exact=True)
 
 
@@ -130,7 +131,7 @@ def test_a_target_that_keeps_the_behaviour_has_ratio_one():
 
 
 def test_a_policy_that_never_ends(monkeypatch, tmp_path):
-    monkeypatch.setattr(finite, "LONGEST_EPISODE", 10_000)
+    monkeypatch.setattr(runs, "LONGEST_EPISODE", 10_000)
     with pytest.raises(mclog.MclogError, match=r"after 10,000 steps.*--max-steps"):
         mclog.simulate(CIRCLE, episodes=2, output=tmp_path / "log.parquet")
     assert list(tmp_path.iterdir()) == []
@@ -173,7 +174,7 @@ def test_a_learned_policy_file_can_be_solved(tmp_path, monkeypatch):
     CliRunner().invoke(simulate, "loop -n 300 --seed 1 --learn exploring-starts --policy-out p.csv")
     solved = CliRunner().invoke(solve, "loop --policy p.csv --states-out v.csv --json")
     assert json.loads(solved.stdout)["value"] == pytest.approx(1)
-    assert pl.read_csv("v.csv").rows() == [(0, pytest.approx(1), "back")]
+    assert pl.read_csv("v.csv").rows() == [(0, pytest.approx(1), "back", None)]
 
 
 def test_the_sample_log_needs_no_compiler():
@@ -195,3 +196,41 @@ def test_the_documented_command_makes_the_sample_log(tmp_path, monkeypatch):
     assert_frame_equal(pl.read_parquet(tmp_path / "log.parquet"), log, check_exact=True)
     sticks = log["state"].struct["player_sum"] >= 20
     assert (log["target_prob"] == (sticks == (log["action"] == "stick")).cast(pl.Float64)).all()
+
+
+@pytest.mark.parametrize("env", ["blackjack", "gym:Blackjack-v1"])
+def test_off_policy_control_is_the_textbooks_loop(env):
+    result = mclog.simulate(env, episodes=400, seed=7, learn="off-policy", epsilon=0.5, gamma=0.9)
+    q, c, updates = (defaultdict(Counter) for _ in range(3))
+
+    def greedy(state):
+        return max(sorted(q[state]), key=lambda action: (round(q[state][action], 9), updates[state][action]))
+
+    for _, episode in result.log.group_by("episode", maintain_order=True):
+        steps = [(tuple(s.values()), *rest) for s, *rest in episode[:, 2:6].rows()]
+        for state, action, _, prob in steps:
+            assert prob == ((0.75 if action == greedy(state) else 0.25) if state in q else 0.5)
+        g, w = 0, 1
+        for state, action, reward, prob in reversed(steps):
+            g = reward + 0.9 * g
+            c[state][action] += w
+            updates[state][action] += 1
+            q[state][action] += w / c[state][action] * (g - q[state][action])
+            if action != greedy(state):
+                break
+            w /= prob
+    learned = {tuple(state): (value, action) for *state, value, action, _ in result.states.rows()}
+    assert learned == {state: (pytest.approx(q[state][greedy(state)]), greedy(state)) for state in q}
+    acts = result.policy.join(result.states, on=result.states.columns[:3])
+    assert set(acts["prob"]) == {1} and (acts["action"] == acts["greedy_action"]).all()
+
+
+def test_the_learning_curve_is_the_mean_return_of_each_stretch(monkeypatch):
+    monkeypatch.setattr(runs, "FIRST_ROWS", 16)
+    result = mclog.simulate("blackjack", episodes=500, seed=8, learn="exploring-starts")
+    returns = result.log.group_by("episode", maintain_order=True).agg(pl.sum("reward"))["reward"].to_numpy()
+    *stretches, rest = np.split(returns, result.curve["episodes"])
+    assert len(stretches) == 10 and not len(rest)
+    assert result.curve["mean_return"].to_list() == pytest.approx([each.mean() for each in stretches])
+    tried = result.actions.group_by(result.states.columns[:3]).len()
+    assert result.states.filter(greedy_note="only action tried").height == tried.filter(len=1).height > 0

@@ -101,7 +101,10 @@ def test_unbounded_gain_is_refused():
 def test_a_missing_state_matters_only_where_it_is_reached(max_steps):
     frame = table(("A", "on", "B", 1.0, 0.0), ("A", "off", None, 1.0, 1.0), ("B", "off", None, 1.0, 7.0))
     result = mclog.solve(frame, policy={"A": "off"}, max_steps=max_steps)
-    assert result.states.rows() == [("A", 1.0, "off"), ("B", None, "off")]
+    assert result.states.rows() == [
+        ("A", 1.0, "off", "only action tried"),
+        ("B", None, "off", "only action tried"),
+    ]
     with pytest.raises(mclog.MclogError, match=r"no row for state B.*--missing-states uniform"):
         mclog.solve(frame, policy={"A": "on"}, max_steps=max_steps)
     assert mclog.solve(frame, policy={"A": "on"}, max_steps=max_steps, missing_states="uniform").value == 7

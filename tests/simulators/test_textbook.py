@@ -7,7 +7,7 @@ import polars as pl
 import pytest
 
 import mclog
-from mclog.simulators.blackjack import blackjack
+from mclog.simulators.examples import blackjack
 from mclog.simulators.problem import owners
 
 STICK = Path(__file__).parents[2] / "data/stick_at_20.csv"

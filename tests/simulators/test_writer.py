@@ -16,7 +16,6 @@ from mclog.simulators import writer
 def path(request, tmp_path, monkeypatch):
     if request.param == "set aside":
         monkeypatch.setattr(writer, "WAITING_VALUES", 0)
-        monkeypatch.setattr(writer, "WAITING_BYTES", 0)
     return tmp_path / "log.parquet"
 
 
@@ -60,7 +59,7 @@ def test_a_failure_keeps_every_finished_episode(path, failure):
 def test_a_log_closed_after_the_main_thread_ends_is_whole(later, tmp_path):
     program = f"""if True:
         import atexit, threading, mclog, mclog.simulators.writer as writer
-        writer.WAITING_VALUES = writer.WAITING_BYTES = 0
+        writer.WAITING_VALUES = 0
         log = mclog.LogWriter("log.parquet")
 
         def finish():
@@ -134,6 +133,8 @@ def test_a_state_changed_in_place_is_logged_as_it_was(path):
     [
         (("A", 0, 0, 0.5), "state A is String, but earlier values are Int64"),
         ((object(), 0, 0, 0.5), "state is a object"),
+        (("\ud800", 0, 0, 0.5), "not valid Unicode"),
+        (((), 0, 0, 0.5), "empty tuple"),
         ((2**64, 0, 0, 0.5), "does not fit"),
         ((0.5, 0, float("nan"), 0.5), "reward must be a finite number"),
         ((1, 0, 0, -0.69), r"must be in \(0, 1\]"),
@@ -153,3 +154,83 @@ def test_a_stream_that_fails_leaves_nothing(tmp_path):
         write(pl.DataFrame({"step": np.arange(300_000)}).to_arrow())
         raise KeyboardInterrupt
     assert list(tmp_path.iterdir()) == []
+
+
+def test_the_file_goes_where_it_was_named(path, monkeypatch):
+    monkeypatch.chdir(path.parent)
+    with mclog.LogWriter(path.name) as log:
+        log.add(1, 0, 0, terminated=True)
+        (path.parent / "elsewhere").mkdir()
+        monkeypatch.chdir("elsewhere")
+    assert pl.read_parquet(path).height == 1
+
+
+def test_each_thread_adds_its_own_episodes(path):
+    turn = threading.Barrier(3)
+
+    def play(player):
+        for _ in range(4):
+            for _ in range(3):
+                turn.wait()
+                log.add(player, 0, player)
+            log.end_episode()
+
+    with mclog.LogWriter(path) as log:
+        threads = [threading.Thread(target=play, args=[player]) for player in range(3)]
+        for each in (threading.Thread.start, threading.Thread.join):
+            list(map(each, threads))
+    episodes = pl.read_parquet(path).group_by("episode").agg("state", "step", "terminated").drop("episode")
+    assert sorted(episodes.rows()) == [([p // 4] * 3, [0, 1, 2], [False, False, True]) for p in range(12)]
+    assert (log.episodes, mclog.estimate(path).behavior.value) == (12, 3)
+
+
+def test_an_abandoned_writer_is_written_but_never_over_its_successor(path):
+    log = mclog.LogWriter(path)
+    log.add("first", 0, 0, terminated=True)
+    log.add("unfinished", 0, 0)
+    del log
+    assert pl.read_parquet(path)["state"].to_list() == ["first"]
+    log = mclog.LogWriter(path)
+    log.add("second", 0, 0, terminated=True)
+    with mclog.LogWriter(path) as successor:
+        successor.add("third", 0, 0, terminated=True)
+    with pytest.raises(mclog.UsageError, match="closed"):
+        log.add("lost", 0, 0)
+    del log
+    assert pl.read_parquet(path)["state"].to_list() == ["third"]
+
+
+def test_forks_exits_and_sigterm_lose_no_finished_episode(tmp_path):
+    program = """if True:
+        import multiprocessing, os, signal, sys, time, mclog, mclog.simulators.writer as writer
+        writer.WAITING_VALUES = 0
+
+        def fill(log):
+            for step in range(5):
+                log.add(step, 0, 1.0, terminated=step % 2)
+            return log
+
+        def worker():
+            global kept
+            kept = fill(mclog.LogWriter("worker.parquet"))
+
+        with mclog.LogWriter("parent.parquet") as log:
+            fill(log)
+            if not os.fork():
+                try:
+                    log.add(0, 0, 0)
+                except mclog.UsageError:
+                    print("refused")
+                never_closed = fill(mclog.LogWriter("child.parquet"))
+                sys.exit()
+            os.wait()
+            (process := multiprocessing.get_context("fork").Process(target=worker)).start()
+            process.join()
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(60)
+    """
+    run = [sys.executable, "-W", "ignore", "-c", program]
+    done = subprocess.run(run, cwd=tmp_path, capture_output=True, text=True, timeout=50)
+    assert (done.returncode, done.stdout, done.stderr) == (-signal.SIGTERM, "refused\n", "")
+    kept = {file.stem: pl.read_parquet(file)["state"].to_list() for file in tmp_path.iterdir()}
+    assert kept == {name: [0, 1, 2, 3] for name in ("parent", "child", "worker")}

@@ -3,8 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
-from functools import cache
+from dataclasses import replace
 from numbers import Integral, Real
 from typing import Any
 
@@ -12,40 +11,26 @@ import numpy as np
 import polars as pl
 
 from mclog.errors import MclogError, UsageError
-from mclog.policies.matching import in_type, typed_out
-from mclog.simulators import gym
-from mclog.simulators.blackjack import blackjack
-from mclog.simulators.problem import Choices, Problem, flat
-from mclog.simulators.sailboat import sailboat
-from mclog.simulators.transitions import from_transitions, read_problem
+from mclog.io.values import in_type, typed_out
+from mclog.simulators.examples import BUILT_IN
+from mclog.simulators.gym import GymEnvironment, limited, make
+from mclog.simulators.problem import FiniteProblem, StateActions, flat, read_problem
 from mclog.wording import listed, shown
 
 
-def loop() -> Problem:
-    """Sutton and Barto's Example 5.5, where ordinary importance sampling has infinite variance."""
-    rows = [(0, "back", 0, 0.9, 0.0), (0, "back", None, 0.1, 1.0), (0, "end", None, 1.0, 0.0)]
-    names = ["state", "action", "next_state", "prob", "reward"]
-    return from_transitions("loop", pl.DataFrame(rows, names, orient="row"))
-
-
-BUILT_IN = {make.__name__: cache(make) for make in (blackjack, loop, sailboat)}
-
-
-@dataclass(frozen=True)
-class Gym:
-    name: str
-    env: Any
-
-
 @contextmanager
-def open_environment(env: object, max_steps: int | None) -> Iterator[tuple[Problem | Gym, list[str]]]:
+def open_environment(
+    env: object, max_steps: int | None
+) -> Iterator[tuple[FiniteProblem | GymEnvironment, list[str]]]:
     """The environment, and the files that describe it. `max_steps` replaces a time limit of its own."""
     if isinstance(env, str) and env.startswith("gym:"):
-        with closing(gym.make(env.removeprefix("gym:"), max_steps)) as made:
-            yield Gym(env, made), []
+        with closing(make(env.removeprefix("gym:"))) as made, limited(env, made, max_steps) as environment:
+            yield environment, []
     elif hasattr(type(env), "reset") and hasattr(type(env), "step"):
         spec = getattr(env, "spec", None)
-        yield Gym(f"gym:{spec.id}" if spec else type(env).__name__, env), []
+        name = f"gym:{spec.id}" if spec else type(getattr(env, "unwrapped", env)).__name__
+        with limited(name, env, max_steps) as environment:
+            yield environment, []
     else:
         if isinstance(env, str) and env.lower() in BUILT_IN:
             problem, paths = BUILT_IN[env.lower()](), list[str]()
@@ -56,10 +41,10 @@ def open_environment(env: object, max_steps: int | None) -> Iterator[tuple[Probl
             )
         else:
             problem, paths = read_problem(env)
-        yield replace(problem, time_limit=int(max_steps) if max_steps else problem.time_limit), paths
+        yield replace(problem, time_limit=max_steps or problem.time_limit), paths
 
 
-def started(problem: Problem, start: object, uniformly: bool = False) -> Problem:
+def started(problem: FiniteProblem, start: object, uniformly: bool = False) -> FiniteProblem:
     """The problem with its first state fixed, or else, if asked, drawn uniformly."""
     size = len(problem.start)
     if start is not None:
@@ -67,7 +52,7 @@ def started(problem: Problem, start: object, uniformly: bool = False) -> Problem
     return replace(problem, start=np.full(size, 1 / size)) if uniformly else problem
 
 
-def _find(choices: Choices, start: object) -> int:
+def _find(choices: StateActions, start: object) -> int:
     """A state given as a value, a tuple, a dict of fields, or text such as `x=1,y=2` or `1,2`."""
     states = flat(choices.states)
     names = states.columns

@@ -1,4 +1,4 @@
-"""Charts over episodes: how estimates settle, where the weight lies, returns and lengths."""
+"""Charts over episodes: how estimates settle, learning curves, weights, returns and lengths."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -55,10 +55,7 @@ def settling_chart(report: Report, target: int | None) -> Chart:
     # The first wild swings would flatten the rest, so the scale is set by the later part.
     ends = [own[end][-1] for end in ("ci_low", "ci_high")]
     domain = padded([*ends, *(v for line in lines.values() for v in line[len(line) // 3 :])], 0.25)
-    episodes = own["episodes"].to_list()
-    extent = (episodes[0], max(episodes[-1], episodes[0] + 1))
-    x = alt.X("episodes:Q").scale(type="log", domain=list(extent), nice=False)
-    x = x.axis(title="episodes, in the log's order", values=_powers_of_ten(*extent), format="~s")
+    x = _episodes_axis(own["episodes"], "episodes, in the log's order")
     y = alt.Y("y:Q", scale=exact(domain), axis=number_axis(None, domain))
     # Far beyond the plot a point only sets the slope, and a huge one would defeat the renderer.
     far = padded(domain, 100)
@@ -70,7 +67,7 @@ def settling_chart(report: Report, target: int | None) -> Chart:
     points = [
         {"episodes": count, "y": _within(value, far, None), "series": name}
         for name, line in lines.items()
-        for count, value in zip(episodes, line, strict=True)
+        for count, value in zip(own["episodes"], line, strict=True)
     ]
     layers = [
         base(band).mark_area(opacity=0.13, color=next(iter(colours.values()))).encode(x=x, y=y, y2="y2:Q"),
@@ -80,6 +77,32 @@ def settling_chart(report: Report, target: int | None) -> Chart:
     ]
     subtitle = _name(report, target) + (f", with its {report.estimate.interval_name}" if band else "")
     return panel(layers, "How the estimates settle", subtitle, _HEIGHT)
+
+
+def learning_chart(curve: pl.DataFrame, method: str | None) -> Chart:
+    """The mean return of each stretch of a learner's episodes, within two standard errors."""
+    mean, margin = pl.col("mean_return"), 2 * pl.col("standard_error").fill_null(0)
+    points = curve.select("episodes", y=mean, low=mean - margin, high=mean + margin)
+    x, domain = (
+        _episodes_axis(points["episodes"], "episodes played"),
+        padded([*points["low"], *points["high"]]),
+    )
+    data, scale = (
+        base(points.to_dicts()).encode(x=x),
+        {"scale": exact(domain), "axis": number_axis(None, domain)},
+    )
+    layers = [
+        data.mark_area(opacity=0.13, color=TARGET).encode(y=alt.Y("low:Q", **scale), y2="high:Q"),
+        data.mark_line(strokeWidth=1.8, color=TARGET, point={"size": 15}).encode(y=alt.Y("y:Q", **scale)),
+    ]
+    who = "the soft logging policy" if method == "off-policy" else "the episodes, exploration included"
+    return panel(layers, "Learning curve", f"Mean return of {who}", _HEIGHT)
+
+
+def _episodes_axis(episodes: pl.Series, title: str) -> alt.X:
+    extent = (episodes[0], max(episodes[-1], episodes[0] + 1))
+    x = alt.X("episodes:Q").scale(type="log", domain=list(extent), nice=False)
+    return x.axis(title=title, values=_powers_of_ten(*extent), format="~s")
 
 
 def _within(value: float | None, domain: tuple[float, float], default: float | None) -> float | None:

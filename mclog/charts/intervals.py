@@ -28,7 +28,7 @@ MOST_POLICIES = 12
 _ROW_HEIGHT = 46
 
 
-class Row(NamedTuple):
+class IntervalRow(NamedTuple):
     name: str
     value: Value
     colour: str
@@ -46,8 +46,10 @@ def value_charts(result: Estimate | Comparison, name: str = "target policy") -> 
     else:
         policies = [(LOGGING_POLICY, result.behavior), *([(name, result.target)] if result.target else [])]
         interval = f"Paired {result.interval_name}"
-    rows = [Row(n, value, LOGGED if value is result.behavior else TARGET) for n, value in policies]
-    gains = [Row(n, v.difference, VERDICTS[v.verdict]) for n, v in policies if isinstance(v, TargetValue)]
+    rows = [IntervalRow(n, value, LOGGED if value is result.behavior else TARGET) for n, value in policies]
+    gains = [
+        IntervalRow(n, v.difference, VERDICTS[v.verdict]) for n, v in policies if isinstance(v, TargetValue)
+    ]
     resolution = resolution_of([result.behavior, *(row.value for row in rows + gains)])
     height = _ROW_HEIGHT * len(rows)
     subtitle = f"Mean return an episode, with its {result.interval_name}"
@@ -83,7 +85,9 @@ def interval_marks(values: Sequence[Value], domain: tuple[float, float], axis: a
     ]
 
 
-def _rows(rows: Sequence[Row], reference: float | None, resolution: float | None, sign: str) -> list[Chart]:
+def _rows(
+    rows: Sequence[IntervalRow], reference: float | None, resolution: float | None, sign: str
+) -> list[Chart]:
     values = [row.value for row in rows]
     domain = padded([reference, *(end for v in values for end in (v.value, v.ci_low, v.ci_high))])
     axis = number_axis(None, domain, grid=False, tickColor=LOGGED)

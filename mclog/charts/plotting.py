@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import altair as alt
+import polars as pl
 import vl_convert
 
-from mclog.charts.episodes import lengths_chart, returns_chart, settling_chart, weight_chart
+from mclog.charts.episodes import learning_chart, lengths_chart, returns_chart, settling_chart, weight_chart
 from mclog.charts.intervals import value_charts
 from mclog.charts.states import state_charts
 from mclog.charts.style import CONFIG, OPENING, Chart, policy_label
@@ -20,6 +21,7 @@ from mclog.results.estimate import Estimate
 from mclog.results.improvement import Improvement
 from mclog.results.page import Result
 from mclog.results.report import Report
+from mclog.results.simulation import Simulation
 from mclog.results.solution import Solution
 
 Charts = dict[str, list[Chart]]
@@ -45,18 +47,25 @@ def charts_of(result: Result) -> Charts:
         case Check():
             charts = _of_check(result, range(len(result.targets)))
         case Improvement() if result.holdout:
-            charts = _of_estimate(result.holdout, "learned policy")
+            charts = _of_estimate(result.holdout, "learned policy", result.policy)
         case Solution():
             whose = policy_label(result.policy_name or "the best policy")
-            charts = {"states": state_charts(result.states, None, whose)}
+            best = result.policy_name is None
+            charts = {"states": state_charts(result.states, None, whose, result.policy, is_greedy=best)}
+        case Simulation() if result.curve is not None:
+            states = state_charts(result.states, None, "the learned policy", result.policy, is_greedy=True)
+            charts = {"learning": [learning_chart(result.curve, result.learn)], "states": states}
     return {name: panels for name, panels in charts.items() if panels}
 
 
-def _of_estimate(estimate: Estimate, name: str = "target policy") -> Charts:
+def _of_estimate(
+    estimate: Estimate, name: str = "target policy", policy: pl.DataFrame | None = None
+) -> Charts:
     whose = policy_label(name) if estimate.target else "the logging policy"
+    whose = whose if policy is None else f"the {whose}"
     return {
         "values": value_charts(estimate, name),
-        "states": state_charts(estimate.states, estimate.actions, whose),
+        "states": state_charts(estimate.states, estimate.actions, whose, policy),
     }
 
 
@@ -70,9 +79,12 @@ def _of_check(check: Check, places: Sequence[int]) -> Charts:
 
 def figure(panels: Sequence[Chart], columns: int = 2) -> Chart:
     """One chart of several panels, each with its own scales and legend."""
-    own: dict[str, Any] = dict.fromkeys(("color", "shape"), "independent")
-    chart = alt.ConcatChart(concat=list(panels), columns=columns, config=CONFIG)
-    return chart.resolve_scale(**own)
+    return _side_by_side(panels, columns).properties(config=CONFIG)
+
+
+def _side_by_side(panels: Sequence[Chart], columns: int) -> Chart:
+    chart = alt.ConcatChart(concat=list(panels), columns=columns)
+    return chart.resolve_scale(color="independent", shape="independent")
 
 
 def _drawn(convert: Callable[..., Any], chart: Chart, **options: Any) -> Any:
@@ -99,24 +111,11 @@ def plot(result: Result, output: StrPath | None, name: str | None) -> Chart:
         raise MclogError(f"this {type(result).__name__} has nothing to draw.")
     if name is not None:
         check_choice("chart", name, list(charts))
-    # A state's two maps belong side by side, so those come on rows of their own.
-    groups = (
-        [charts[name]]
-        if name
-        else [[p for n in charts if n != "states" for p in charts[n]], charts.get("states", [])]
-    )
-    chart = (
-        figure(groups[0])
-        if len(groups) == 1
-        else figure(
-            [
-                alt.concat(*g, columns=2).resolve_scale(color="independent", shape="independent")
-                for g in groups
-                if g
-            ],
-            1,
-        )
-    )
+        charts = {name: charts[name]}
+    # The maps of the same states, which share a subtitle, belong on one row.
+    states, rest = charts.pop("states", []), [panel for panels in charts.values() for panel in panels]
+    across = max(2, sum(panel.title["subtitle"] == states[0].title["subtitle"] for panel in states))
+    chart = figure([_side_by_side(row, n) for row, n in ((rest, 2), (states, across)) if row], 1)
     if output is not None:
         save(chart, output)
     return chart

@@ -56,7 +56,7 @@ def base(rows: Iterable[Mapping[str, Any]]) -> Chart:
 
 def panel(layers: Iterable[Chart], title: str, subtitle: str, height: float) -> Chart:
     """`height` is that of the plot alone."""
-    heading = alt.Title(title, subtitle=subtitle) if subtitle else alt.Title(title)
+    heading = alt.Title(title, subtitle=subtitle or alt.Undefined)
     return alt.layer(*layers).properties(title=heading, width=WIDTH - 60, height=height)
 
 

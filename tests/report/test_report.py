@@ -184,7 +184,9 @@ def test_each_kind_of_result_has_its_charts(blackjack):
     values = ["Value of each policy", "Difference from the logging policy"]
     assert titles(mclog.compare(BLACKJACK, target=[STICK, "uniform"])) == values
     assert titles(mclog.improve(BLACKJACK))[:2] == values
-    assert titles(mclog.solve("blackjack")) == ["v(s) under the best policy", "Greedy action"] * 2
+    assert (
+        titles(mclog.solve("blackjack")) == ["v(s) under the best policy", "Actions of the best policy"] * 2
+    )
     assert titles(mclog.solve("loop")) == ["v(s) under the best policy"]
     assert titles(blackjack.check) == ["Weight that the heaviest episodes hold", "Length of episodes"]
     assert list(charts_of(blackjack)) == ["values", "settling", "returns", "weights", "lengths", "states"]
@@ -200,3 +202,35 @@ def test_plot_gives_a_valid_chart_and_writes_pictures(blackjack, tmp_path):
     assert (tmp_path / "values.png").read_bytes().startswith(b"\x89PNG")
     with pytest.raises(mclog.UsageError, match="values, states"):
         blackjack.estimate.plot(chart="settling")
+
+
+def cells_of(chart, field):
+    return {(cell["y"] + 12, cell["x"] + 1): cell.get(field) for cell in chart.data["values"]}
+
+
+def test_a_policy_is_drawn_as_it_is_beside_its_improvement():
+    _, own, greedy, *_ = charts_of(mclog.solve("blackjack", policy=STICK))["states"]
+    assert {total for (total, _), action in cells_of(own, "action").items() if action == "stick"} == {20, 21}
+    assert cells_of(greedy, "action")[19, 5] == "stick" and "improvement" in greedy.title["text"]
+    _, random, *_ = charts_of(mclog.solve("blackjack", policy="uniform"))["states"]
+    assert set(cells_of(random, "action").values()) == {"mixed"}
+    (bars,) = charts_of(mclog.solve("loop", policy={0: "end"}, gamma=0.9, epsilon=0.2))["states"]
+    assert "end 90% → back" in json.dumps(bars.to_dict(), ensure_ascii=False)
+
+
+def test_a_learner_is_drawn_with_its_doubtful_states_marked():
+    learned = mclog.simulate("blackjack", episodes=1500, seed=1, learn="exploring-starts")
+    assert titles(learned)[:3] == [
+        "Learning curve",
+        "v(s) under the learned policy",
+        "Actions of the learned policy",
+    ]
+    notes = learned.states.filter(~pl.col("usable_ace"))["player_sum", "dealer_card", "greedy_note"]
+    assert cells_of(charts_of(learned)["states"][1], "note") == {(y, x): note for y, x, note in notes.rows()}
+    assert set(notes["greedy_note"]) == {None, "tie", "only action tried"}
+    assert learned.plot().to_dict(validate=True)["concat"]
+
+
+def test_a_policy_learned_on_bins_is_drawn():
+    improved = mclog.improve(BLACKJACK, bins={"player_sum": [15, 18]})
+    assert "Actions of the learned policy" in titles(improved)

@@ -14,6 +14,7 @@ from mclog.errors import MclogError, UsageError
 from mclog.io.output import check_output
 from mclog.io.stream import parquet_stream
 from mclog.policies.table import write_policy
+from mclog.pool import refuse_fork
 from mclog.progress import announce
 from mclog.results.simulation import Simulation
 from mclog.simulators.acting import ActingPolicy
@@ -92,6 +93,7 @@ def simulate(
     >>> mclog.simulate("loop", episodes=100, policy={0: "back"}, seed=1).mean_return
     1.0
     """
+    refuse_fork()
     learn = learn.replace("_", "-") if isinstance(learn, str) else learn
     if epsilon is None:
         epsilon = DEFAULT_EPSILON if learn in SOFT_LEARNERS else 0.0

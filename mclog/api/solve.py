@@ -9,6 +9,7 @@ import polars as pl
 from mclog.errors import MclogError
 from mclog.io.output import check_output, write_tables
 from mclog.mdp.planning import ExactValues, best_soft_policy, exact_values
+from mclog.pool import refuse_fork
 from mclog.results.solution import Solution
 from mclog.simulators.acting import ActingPolicy
 from mclog.simulators.environments import check_options, open_environment, started
@@ -62,6 +63,7 @@ def solve(
     >>> round(mclog.solve("blackjack").value, 4)
     -0.0466
     """
+    refuse_fork()
     check_options(missing_states, {"--epsilon": epsilon, "--gamma": gamma}, {"--max-steps": max_steps})
     with open_environment(env, max_steps and int(max_steps)) as (found, inputs):
         problem = tabulated(found) if isinstance(found, GymEnvironment) else found

@@ -83,17 +83,12 @@ def learning_chart(curve: pl.DataFrame, method: str | None) -> Chart:
     """The mean return of each stretch of a learner's episodes, within two standard errors."""
     mean, margin = pl.col("mean_return"), 2 * pl.col("standard_error").fill_null(0)
     points = curve.select("episodes", y=mean, low=mean - margin, high=mean + margin)
-    x, domain = (
-        _episodes_axis(points["episodes"], "episodes played"),
-        padded([*points["low"], *points["high"]]),
-    )
-    data, scale = (
-        base(points.to_dicts()).encode(x=x),
-        {"scale": exact(domain), "axis": number_axis(None, domain)},
-    )
+    domain = padded([*points["low"], *points["high"]])
+    data = base(points.to_dicts()).encode(x=_episodes_axis(points["episodes"], "episodes played"))
+    low, y = (alt.Y(name, scale=exact(domain), axis=number_axis(None, domain)) for name in ("low:Q", "y:Q"))
     layers = [
-        data.mark_area(opacity=0.13, color=TARGET).encode(y=alt.Y("low:Q", **scale), y2="high:Q"),
-        data.mark_line(strokeWidth=1.8, color=TARGET, point={"size": 15}).encode(y=alt.Y("y:Q", **scale)),
+        data.mark_area(opacity=0.13, color=TARGET).encode(y=low, y2="high:Q"),
+        data.mark_line(strokeWidth=1.8, color=TARGET, point={"size": 15}).encode(y=y),
     ]
     who = "the soft logging policy" if method == "off-policy" else "the episodes, exploration included"
     return panel(layers, "Learning curve", f"Mean return of {who}", _HEIGHT)

@@ -33,7 +33,8 @@ def charts_of(result: Result) -> Charts:
     match result:
         case Report():
             targets: Sequence[int | None] = result.detailed() or [None]
-            charts = _of_estimate(result.estimate, *(target.name for target in result.check.targets[:1]))
+            names = [target.name for target in result.check.targets]
+            charts = _of_estimate(result.estimate, names[0] if names else "")
             if result.comparison:
                 charts["values"] = value_charts(result.comparison)
             states = charts.pop("states")

@@ -26,12 +26,10 @@ class ActingPolicy:
 
     def __init__(self, source: object, missing_states: str) -> None:
         uniform = source is None or (isinstance(source, str) and source.strip().casefold() == "uniform")
-        self.function: FunctionTarget | None = None
-        if callable(source):
-            name = getattr(source, "__name__", "<lambda>").replace("<lambda>", "the policy function")
-            self.function = FunctionTarget(name, source)
-        self.file: PolicyFile | None = None if uniform or self.function else load_policy(source)
-        self.name = given.name if (given := self.file or self.function) else "uniform"
+        self.function = source if callable(source) or hasattr(source, "predict_proba") else None
+        self.file: PolicyFile | None = None if uniform or self.function is not None else load_policy(source)
+        called = getattr(source, "__name__", "<lambda>").replace("<lambda>", "the policy function")
+        self.name = self.file.name if self.file else "uniform" if uniform else called
         self.uniform = uniform
         self.paths = self.file.paths if self.file else []
         self.fills = missing_states == "uniform"
@@ -70,11 +68,15 @@ class ActingPolicy:
             return prob, keep
         keys, actions = self.keys(choices.states), choices.actions.gather(choices.pair_action)
         with _without_a_log():
-            if self.function:
-                named, table = self.function.distribution(keys, actions.dtype)
-                matches = np.equal.outer(positions(named, choices.actions), np.arange(len(choices.actions)))
-                prob = (table @ matches)[choices.pair_state, choices.pair_action]
-            elif self.file:
+            if self.file is None:
+                function: Any = getattr(self.function, "predict_proba", self.function)
+                rows = FunctionTarget(self.name, function, actions.dtype).distribution(keys)
+                # The last column takes the actions that the problem lacks.
+                table = np.zeros((keys.height, len(choices.actions) + 1))
+                cells = rows["state"].to_numpy(), positions(rows["action"], choices.actions)
+                np.add.at(table, cells, rows["prob"].to_numpy())
+                prob = table[choices.pair_state, choices.pair_action]
+            else:
                 if self._table is None:
                     typed = self.file.typed(keys.schema, actions.dtype)
                     self._table = typed.spelled_like(keys).spelled_like(choices.actions.to_frame("action"))

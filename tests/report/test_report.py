@@ -83,8 +83,8 @@ def test_wrong_probabilities_leave_no_verdict(count):
 
 
 def test_a_report_finds_what_check_finds_among_states_that_it_skips(monkeypatch, tiny_batches, tmp_path):
-    for module in ("draws", "reporting"):
-        monkeypatch.setattr(f"mclog.analyses.{module}.SAMPLED_ROWS", 1000)
+    for module in ("diagnostics.propensity", "analyses.reporting"):
+        monkeypatch.setattr(f"mclog.{module}.SAMPLED_ROWS", 1000)
     log = logs.shifted(logs.continuous(np.random.default_rng(1)))
     log.write_parquet(path := tmp_path / "log.parquet", row_group_size=250)
     (problem,) = mclog.report(path).check.problems

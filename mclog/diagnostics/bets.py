@@ -106,19 +106,41 @@ def packings(level: Ints) -> Iterator[Floats]:
         yield np.maximum(np.ceil((k + 1) * low) - 1, 0) / k / high
 
 
-def packing_evidence(probs: Floats, share: Floats) -> float:
-    """That the less likely actions are taken too seldom. It needs neither states nor actions."""
-    rows = np.bincount(levels(probs), share)
+def packing_evidence(rows: Floats) -> float:
+    """That the less likely actions are taken too seldom, from the number of rows at each level."""
     used, stakes = np.flatnonzero(rows), np.array([[0.03], [0.1], [0.3], [0.6], [0.95]])
     evidence = np.array([np.log(1 + stakes * (x - 1)) @ rows[used] for x in packings(used)])
     return float(evidence.max()) - math.log(evidence.size)
 
 
-def mean_evidence(total: float, squares: float) -> float:
-    """That X averages more than 1, from Σ (X − 1) and Σ (X − 1)².
+def mean_evidence(rows: Floats, total: Floats, squares: Floats) -> float:
+    """That X averages more than 1, from Σ 1, Σ X and Σ X² in each unit, or in one entry if there are none.
 
-    It rests on log(1 + λy) ≥ λy + (λ + log(1 − λ)) y² for y ≥ −1.
+    It rests on log(1 + λy) ≥ λy + (λ + log(1 − λ)) y² for y = X − 1 ≥ −1.
     """
+    n, effect = rows.sum(), 1.0
+    if len(rows) > 1:
+        within = np.maximum(squares - total**2 / rows, 0).sum() / max(n - np.minimum(rows, 1).sum(), 1e-9)
+        overall = squares.sum() / n - (total.sum() / n) ** 2
+        effect = design_effects(rows, 1 - within / overall if overall > 1e-9 else 1).max()
     stakes = 0.8 / 2.0 ** np.arange(24)
-    evidence = stakes * total + (stakes + np.log1p(-stakes)) * squares
-    return float(evidence.max()) - math.log(len(stakes))
+    evidence = stakes * (total.sum() - n) + (stakes + np.log1p(-stakes)) * (squares - 2 * total + rows).sum()
+    return float(evidence.max() / effect) - math.log(len(stakes))
+
+
+def stickiness(units: Ints, grouping: Grouping) -> float:
+    """1 if a unit's rows in a group all have one action, and 0 if they differ as often as any two there."""
+
+    def disagreement(groups: Ints, pairs: Ints) -> float:
+        both, same = (np.bincount(codes) @ (np.bincount(codes) - 1.0) for codes in (groups, pairs))
+        return float(1 - same / both) if both else math.nan
+
+    pairs, groups = grouping.pair_of_row, grouping.group_of_pair[grouping.pair_of_row]
+    own = disagreement(*(numbered(units * (codes.max() + 1) + codes) for codes in (groups, pairs)))
+    return 0.0 if math.isnan(own) else 1 - own / disagreement(groups, pairs) if own else 1.0
+
+
+def design_effects(sizes: Floats | Ints, correlation: float) -> Floats:
+    """How many of a unit's rows count as one draw, by Kish's 1 + ρ (m − 1). No unit counts as over three."""
+    usual = sizes @ sizes / sizes.sum()
+    return 1 + max(correlation, 0) * np.maximum(np.maximum(usual, sizes / 3) - 1, 0)

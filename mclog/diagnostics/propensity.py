@@ -8,17 +8,18 @@ from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import polars as pl
 
-from mclog.compiled import Floats, Ints
+from mclog.compiled import Floats, Ints, kernel, read_only
 from mclog.diagnostics import bets
 from mclog.errors import MclogError
 from mclog.log.bins import element, is_vector
 from mclog.log.codes import Recoding, with_plain_text
 from mclog.log.episodes import Episodes, ImportanceWeights
+from mclog.log.ids import mixed
 from mclog.log.layout import ROW, STATE, Needs
 from mclog.log.log import Log
 from mclog.log.stitching import detached
@@ -30,7 +31,9 @@ from mclog.wording import counted, listed, shown
 
 # A bet wins this much from true probabilities in at most one log in a thousand.
 ENOUGH_EVIDENCE = math.log(1000)
-SAMPLED_ROWS = 100_000
+SAMPLED_ROWS = 200_000
+# Units are hashed into so many groups.
+UNIT_GROUPS = 1024
 # Rows are also grouped by so many ranges of each of the state's first so many features.
 RANGES, FEATURES = 8, 8
 # Weights may average this much without a fault, as when ⅓ is logged as 0.333.
@@ -41,52 +44,65 @@ CAPS = (20.0, 1e100)
 COARSE = 1.25
 # So many rows with one probability show that an action's is fixed in its state.
 STEADY_ROWS = 30
-_GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 _CANNOT = "cannot be the probabilities that chose the actions"
 _WAY_OUT = "Log each action's probability as it is drawn."
 
 
 def propensity_needs(log: Log) -> Needs:
     """What a pass must read for these tests."""
-    return Needs(states=log.has_states and not log.reading.get("density"))
+    return Needs(unchecked_labels=not log.reading.get("density"))
+
+
+@kernel
+def _count_and_sample(levels: Floats, probs: Floats, weights: Floats, numbers: Ints, limit: int) -> Ints:
+    """Add the rows to their levels, and give those whose numbers hash below `limit`."""
+    rows, found = np.empty(len(probs), np.int64), 0
+    for t in range(len(probs)):
+        levels[int(min(probs[t], 1.0) * (len(levels) - 1) + 0.5)] += weights[t] if len(weights) else 1.0
+        if numbers[t] * np.int64(-0x61C8864680B583EB) <= limit:
+            rows[found] = t
+            found += 1
+    return rows[:found]
 
 
 class DecisionSample:
-    """Rows from all over the log, whatever it is sorted by. Their numbers alone decide which."""
+    """How many rows have each probability, and a sample from all over the log, whatever it is sorted by."""
 
     def __init__(self) -> None:
         self.frames: list[pl.DataFrame] = []
-        self.rows, self.certain, self.smallest = 0, 0, 1.0
+        self.levels, self.rows, self.smallest, self.heaviest = np.zeros(bets.LEVELS + 1), 0, 1.0, 0.0
 
     def update(self, episodes: Episodes) -> None:
-        batch = episodes.batch
+        batch, weights = episodes.batch, episodes.batch.sample_weight
         if batch.layout.reading.get("density") or batch.layout.reading.get("estimate_behavior"):
             return
-        probs = episodes.behavior_probs.probabilities()
-        self.rows += len(probs)
-        self.certain += int(np.count_nonzero(probs >= 1 - 0.5 / bets.LEVELS))
-        self.smallest = min(self.smallest, float(probs.min()))
-        limit = min(2**64 * SAMPLED_ROWS // int(batch.layout.file_starts[-1]), 2**64 - 1)
-        numbers = batch.frame[ROW].to_numpy()
-        rows = np.flatnonzero(numbers.view(np.uint64) * _GOLDEN_RATIO <= np.uint64(limit))
-        if not len(rows):
+        probs, numbers = read_only(episodes.behavior_probs.probabilities()), batch.frame[ROW].to_numpy()
+        self.rows, self.smallest = self.rows + len(probs), min(self.smallest, float(probs.min()))
+        self.heaviest = max(self.heaviest, 1.0 if weights is None else float(weights.max()))
+        weights = np.empty(0) if weights is None else weights.repeat(batch.lengths)
+        limit = min(2**64 * SAMPLED_ROWS // int(batch.layout.file_starts[-1]) - 2**63, 2**63 - 1)
+        if not len(rows := _count_and_sample(self.levels, probs, weights, read_only(numbers), limit)):
             return
-        columns = {ROW: numbers[rows], "prob": probs[rows], "share": np.ones(len(rows))}
+        columns = {ROW: numbers[rows], "prob": probs[rows]}
+        columns["weight"] = weights[rows] if len(weights) else np.ones(len(rows))
+        if "treatment_prob" in batch.layout.roles.given_as.values():
+            columns["treatment_prob"] = np.ones(len(rows), bool)
+        if batch.units is not None:
+            columns["unit"] = batch.units[batch.episode_of(rows)]
         for name, others in (("previous", rows - 1), ("next", rows + 1)):
-            columns[name] = np.where(
-                (others >= 0) & (others < len(probs)), probs[others % len(probs)], np.nan
-            )
+            columns[name] = np.where(others % len(probs) == others, probs[others % len(probs)], np.nan)
         labels = with_plain_text(batch.frame[rows, [name for name in batch.frame.columns if _is_label(name)]])
         states = labels.drop("action", strict=False)
         kept = [*islice(_features(states), FEATURES), *labels.drop(states.columns)]
         if states.width:
             kept.append(states.hash_rows().alias("state"))
-        self.frames.append(detached(pl.DataFrame(columns).hstack(kept)))
+        frame = pl.DataFrame(columns).hstack(kept)
+        self.frames.append(detached(frame) if pl.String in frame.dtypes else frame)
 
     def merge(self, other: Self) -> None:
         self.frames += other.frames
-        self.rows, self.certain = self.rows + other.rows, self.certain + other.certain
-        self.smallest = min(self.smallest, other.smallest)
+        self.levels, self.rows = self.levels + other.levels, self.rows + other.rows
+        self.smallest, self.heaviest = min(self.smallest, other.smallest), max(self.heaviest, other.heaviest)
 
 
 def _is_label(column: str) -> bool:
@@ -105,36 +121,50 @@ def _features(states: pl.DataFrame) -> Iterator[pl.Series]:
 
 
 class WeightSums:
-    """For each cap, the count, sum and sum of squares of a target's ratios and of its episodes' weights."""
+    """Σ 1, Σ X and Σ X² for each cap and each group of units, of a target's ratios and of its weights."""
 
     def __init__(self) -> None:
-        self.steps, self.episodes = np.zeros((2, len(CAPS), 3))
+        self.steps = self.episodes = np.zeros((len(CAPS), 3, 1))
+        self.heaviest = 0.0  # sample weight
 
     def update(self, weights: ImportanceWeights, episodes: Episodes) -> None:
-        self.episodes += (sums := _capped_sums(weights.episode.floats()))
-        self.steps += sums if len(episodes) == episodes.batch.steps else _capped_sums(weights.ratios.floats())
+        batch = episodes.batch
+        self.heaviest = max(self.heaviest, 1.0 if batch.sample_weight is None else batch.sample_weight.max())
+        each = [batch.sample_weight, None if batch.units is None else mixed(batch.units) & (UNIT_GROUPS - 1)]
+        by_step = by_episode = _capped_sums(weights.episode.floats(), *each)
+        if len(batch) < batch.steps:
+            each = [array if array is None else array.repeat(batch.lengths) for array in each]
+            by_step = _capped_sums(weights.ratios.floats(), *each)
+        self.steps, self.episodes = self.steps + by_step, self.episodes + by_episode
 
     def merge(self, other: Self) -> None:
-        self.steps += other.steps
-        self.episodes += other.episodes
+        self.steps, self.episodes = self.steps + other.steps, self.episodes + other.episodes
+        self.heaviest = max(self.heaviest, other.heaviest)
+
+    def excess(self, sums: Floats, allowed: float) -> float | None:
+        """The mean in `steps` or `episodes`, if it is significantly above `allowed`, or beyond all doubt."""
+        if not (sums := sums[:, :, sums[0, 0] > 0]).size:
+            return None
+        mean, shares = sums[-1, 1].sum() / sums[-1, 0].sum(), sums / self.heaviest
+        evidence = max(bets.mean_evidence(n, x / allowed, xx / allowed**2) for n, x, xx in shares)
+        return float(mean) if evidence - math.log(len(CAPS)) >= ENOUGH_EVIDENCE or mean > 1e6 else None
 
 
-def _capped_sums(values: Floats) -> Floats:
-    sums, largest = np.empty((len(CAPS), 3)), values.max()
-    for place, cap in enumerate(CAPS):
-        if place and largest <= CAPS[place - 1]:
-            sums[place] = sums[place - 1]
+def _capped_sums(values: Floats, weights: Floats | None, groups: Any) -> Floats:
+    sums, largest = [], values.max()
+    for cap in CAPS:
+        x = np.minimum(values, cap) if largest > cap else values
+        weighted = x if weights is None else weights * x
+        if groups is None:
+            count = len(x) if weights is None else weights.sum()
+            sums.append([[count], [weighted.sum()], [np.einsum("i,i", weighted, x)]])
         else:
-            capped = np.minimum(values, cap) if largest > cap else values
-            sums[place] = len(values), capped.sum(), np.einsum("i,i", capped, capped)
-    return sums
-
-
-def _too_heavy(sums: Floats, allowed: float) -> bool:
-    """Whether the mean is significantly above `allowed`, or so far above that it needs no test."""
-    count, total, squares = (sums / [1, allowed, allowed**2]).T
-    evidence = max(map(bets.mean_evidence, total - count, squares - 2 * total + count))
-    return bool(evidence - math.log(len(CAPS)) >= ENOUGH_EVIDENCE or total[-1] > 1e6 * count[-1])
+            sums.append(
+                [np.bincount(groups, each, UNIT_GROUPS) for each in (weights, weighted, weighted * x)]
+            )
+        if largest <= cap:
+            break
+    return np.array(sums + sums[-1:] * (len(CAPS) - len(sums)), float)
 
 
 class PropensitySums:
@@ -173,34 +203,35 @@ def test_propensities(
     """
     sample = sums.sample
     test = _ColumnTest(sample, column) if sample.frames else None
-    allowed = ALLOWED_MEAN * (test.common_factor() if test else 1)
     heavy = {
-        number: _excess(weights, target, column, allowed, test.decimals if test else None)
+        number: finding
         for number, (weights, target) in enumerate(zip(sums.weights, targets, strict=True))
-        if number not in skip
-        and (_too_heavy(weights.steps, allowed) or _too_heavy(weights.episodes, allowed))
+        if number not in skip and (finding := _too_heavy(weights, target, column, test))
     }
     fault = test.fault(weights_too_heavy=bool(heavy)) if test else None
-    problems = [fault] if fault else list(heavy.values())
-    summary = (
-        Probabilities(not problems, sample.smallest, sample.certain / sample.rows) if sample.rows else None
-    )
+    problems, summary = [fault] if fault else list(heavy.values()), None
+    if sample.rows:
+        summary = Probabilities(not problems, sample.smallest, float(sample.levels[-1] / sample.levels.sum()))
     notes = list(test.notes()) if test and not problems else []
     return PropensityTest(problems, notes, summary, set(range(len(targets)) if fault else heavy))
 
 
-def _excess(sums: WeightSums, target: Target, column: str, allowed: float, decimals: int | None) -> Finding:
-    by_step = target.from_column and _too_heavy(sums.steps, allowed)
-    count, total, _ = (sums.steps if by_step or not _too_heavy(sums.episodes, allowed) else sums.episodes)[-1]
-    mean = f"{total / count:.4g}" if total < 1e90 else "more than a float can hold"
-    unit = "a step" if count > sums.episodes[-1, 0] else "an episode"
-    rounded = f", as when it is rounded to {counted(decimals, 'decimal')}" if decimals else ""
+def _too_heavy(sums: WeightSums, target: Target, column: str, test: "_ColumnTest | None") -> Finding | None:
+    allowed = ALLOWED_MEAN * (test.common_factor() if test else 1)
+    by_step, by_episode = sums.excess(sums.steps, allowed), sums.excess(sums.episodes, allowed)
+    if not (mean := by_step or by_episode):
+        return None
+    average = f"{mean:.4g}" if mean < 1e80 else "over 1e+80"
+    rounded = f", as when it is rounded to {test.decimals} decimals" if test and test.decimals else ""
     own = f", or {target.name} is not the probability of the action on its own row" * target.from_column
     message = (
-        f"The weights of {target.name} average {mean} {unit}, but true probabilities give at most 1. If it "
-        f"was fitted on these episodes, score it on others. Otherwise {column} is too low{rounded}{own}."
+        f"The weights of {target.name} average {average} {'a step' if by_step else 'an episode'}, but true "
+        "probabilities give at most 1. If it was fitted on these episodes, score it on others. Otherwise "
+        f"{column or 'the counted probability'} is too low{rounded}{own}."
     )
-    return Finding("ratio_above_one" if by_step else "impossible_probabilities", message)
+    return Finding(
+        "ratio_above_one" if by_step and target.from_column else "impossible_probabilities", message
+    )
 
 
 class _Groups(NamedTuple):
@@ -217,11 +248,27 @@ class _ColumnTest:
     def __init__(self, sample: DecisionSample, column: str) -> None:
         self.sample, self.column = sample, column
         self.rows = rows = pl.concat(sample.frames, rechunk=True).sort(ROW)
-        self.probs, self.share = rows["prob"].to_numpy(), rows["share"].to_numpy()
+        self.probs = rows["prob"].to_numpy()
         self.features = [c.name for c in rows if c.name.startswith(STATE) and c.null_count() < len(c)]
         self.actions = _numbered(rows["action"]) if "action" in rows else None
         self.states = _numbered(rows["state"]) if "state" in rows else np.zeros(rows.height, np.int64)
         self.all_certain = sample.smallest > 1 - 1e-6
+        # How much each sampled row counts, and each row of the whole log.
+        self.share, self.level_share = rows["weight"].to_numpy() / sample.heaviest, 1 / sample.heaviest
+        if "unit" in rows:
+            self._allow_for_units(_numbered(rows["unit"]))
+
+    def _allow_for_units(self, units: Ints) -> None:
+        """A user who keeps one arm of a test has had one draw, however many rows show it."""
+        alike = [bets.stickiness(units, groups.grouping) for groups in self.groups]
+        if np.ptp(levels := bets.levels(self.probs)):
+            alike.append(
+                bets.stickiness(units, bets.Grouping.of(np.zeros_like(units), bets.numbered(levels)))
+            )
+        sizes, stickiness = np.bincount(units), max(alike, default=1.0)
+        effects = bets.design_effects(sizes, stickiness)
+        self.share = self.share / effects[units]
+        self.level_share /= 1 + (effects.max() - 1) * self.sample.rows / len(units)
 
     @cached_property
     def decimals(self) -> int | None:
@@ -261,7 +308,7 @@ class _ColumnTest:
     def fault(self, *, weights_too_heavy: bool) -> Finding | None:
         if self.all_certain:
             return self._always_certain()
-        too_few = bets.packing_evidence(self.probs, self.share)
+        too_few = bets.packing_evidence(self.sample.levels * self.level_share)
         too_frequent, *plainest = self._frequency(_highest(self.probs))
         self._refuse_treatment_prob(max(too_few, too_frequent), weights_too_heavy)
         if too_few >= ENOUGH_EVIDENCE:
@@ -349,6 +396,11 @@ class _ColumnTest:
                 continue
             if self._frequency(_highest(own), by_column)[0] < max(evidence / 20, math.log(20)):
                 action = shown(self.rows["action"].filter(actions == treated).to_list()[0])
+                if "treatment_prob" in self.rows:
+                    raise MclogError(
+                        f"{self.column} fits the log as the probability of the action on its row, and not as "
+                        f"that of the treatment. Use {option('behavior_prob', self.column)}."
+                    )
                 raise MclogError(
                     f"{self.column} fits the log as the probability of action {action}, whichever action was "
                     "taken, and not as that of the action on its row. If that action is the treatment (1 or "

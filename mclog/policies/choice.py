@@ -10,8 +10,8 @@ from mclog.errors import MclogError, UsageError
 from mclog.log.bins import recorded_edges
 from mclog.log.layout import EXTRA, Chance, Needs
 from mclog.log.log import Log, View
-from mclog.log.roles import matching, option
-from mclog.options import Reading
+from mclog.log.roles import matching
+from mclog.options import Reading, option
 from mclog.policies.counted import counted_policy, logged_actions
 from mclog.policies.fingerprint import Fingerprint
 from mclog.policies.provenance import Provenance, read_provenance

@@ -84,7 +84,7 @@ class Fingerprint:
         self._actions = Codes()
 
     def add(self, batch: Batch) -> None:
-        codes = self._actions.encode(batch.frame["action"].to_frame())
+        codes = self._actions.encode(batch.written_actions.to_frame())
         actions = mixed(stable_keys(self._actions.labels()["action"]))
         with np.errstate(over="ignore"):
             rewards = (batch.reward.astype(np.float32) + np.float32(0)).view(np.int32).astype(np.int64)

@@ -10,6 +10,7 @@ from mclog.log.batch import Batch, remembered
 from mclog.log.codes import CodedBatch, Recoding, StateActionIndex
 from mclog.log.ids import mixed
 from mclog.log.layout import EXTRA
+from mclog.stats.units import GROUPS
 from mclog.stats.weights import Scaled, Weighed, discounted_returns, from_logarithms, scaled, weigh
 
 
@@ -71,6 +72,16 @@ class Episodes(CodedBatch):
         """G₀, for each episode."""
         return self.returns.take(self.batch.firsts)
 
+    @property
+    def sample_weight(self) -> Floats | None:
+        """How many episodes each stands for, if the log says."""
+        return self.batch.sample_weight
+
+    @remembered
+    def unit(self) -> Ints | None:
+        """Each episode's group of units, from 0 to `stats.units.GROUPS`, if the log names its units."""
+        return None if self.batch.units is None else (mixed(self.batch.units) >> 1) % GROUPS
+
     @remembered
     def behavior_probs(self) -> ActionProbs:
         """b(Aₜ|Sₜ)."""
@@ -90,11 +101,12 @@ class Episodes(CodedBatch):
         return self._latest
 
     def groups(self, count: int) -> Ints:
-        """Deal the episodes at random into folds or groups, by their ids and the seed alone.
+        """Deal the units, or with none the episodes, into folds or groups, by their ids and the seed alone.
 
         The mixing differs from that of a holdout with the same seed, so the two are unrelated.
         """
-        return (mixed(mixed(self.batch.keys + mixed(np.array([self._seed], np.int64)))) >> 1) % count
+        keys = self.batch.keys if self.batch.units is None else self.batch.units
+        return (mixed(mixed(keys + mixed(np.array([self._seed], np.int64)))) >> 1) % count
 
     def where(self, keep: Bools) -> "Episodes":
         """Some of the episodes, under the same codes."""

@@ -21,7 +21,7 @@ from mclog.log.log import Log, open_log
 from mclog.log.sample import Accumulators
 from mclog.options import Reading
 from mclog.policies.binding import bound, view_for
-from mclog.policies.choice import Choice, choose_target
+from mclog.policies.specs import TargetSpec, choose_target
 from mclog.results.check import Check, Endings, EpisodeLengths, Finding, HeavyEpisode, TargetCheck
 from mclog.results.values import Note, finite
 from mclog.stats.moments import effective_size, mean_weight
@@ -82,7 +82,7 @@ def _logs_probabilities(log: Log) -> bool:
     return bool(behavior_column(log)) and not log.reading.get("estimate_behavior")
 
 
-def checked(log: Log, choices: Sequence[Choice], settings: Settings) -> Check:
+def checked(log: Log, choices: Sequence[TargetSpec], settings: Settings) -> Check:
     """Whatever would make `estimate` refuse the log is a problem here, and not an error."""
     needs = Needs(states=log.has_states, actions="action" in log.roles, behavior=_logs_probabilities(log))
     blanks: dict[str, Blank] = {"lengths": Lengths, "profile": partial(Profile, len(choices), False)}

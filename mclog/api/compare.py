@@ -10,7 +10,7 @@ from mclog.estimators.evaluate import Extras, evaluate
 from mclog.estimators.settings import Settings
 from mclog.log.log import open_log
 from mclog.options import Reading
-from mclog.policies.choice import choose_targets, named_columns
+from mclog.policies.specs import choose_targets, named_columns
 from mclog.results.comparison import Comparison
 
 

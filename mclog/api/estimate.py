@@ -11,7 +11,7 @@ from mclog.estimators.settings import Settings
 from mclog.io.output import StrPath, check_output, write_tables
 from mclog.log.log import open_log
 from mclog.options import Reading, check_choice
-from mclog.policies.choice import choose_target
+from mclog.policies.specs import choose_target
 from mclog.results.estimate import Estimate
 
 

@@ -10,8 +10,8 @@ from mclog.estimators.settings import Settings
 from mclog.io.output import StrPath, check_output
 from mclog.log.log import open_log
 from mclog.options import Reading, check_choice, check_number
-from mclog.policies.choice import choose_target
-from mclog.policies.provenance import Split
+from mclog.policies.holdout import Holdout
+from mclog.policies.specs import choose_target
 from mclog.policies.table import write_policy
 from mclog.results.improvement import Improvement
 
@@ -90,7 +90,7 @@ def improve(
     has_start = target is not None or bool(reading.get("target_prob") or reading.get("target_logp"))
     if has_start and not METHODS[method].takes_target:
         raise UsageError(f"--method {method} leaves no use for a target.")
-    options = ImproveOptions(method, Split.checked(holdout, seed), float(epsilon), min_visits)
+    options = ImproveOptions(method, Holdout.checked(holdout, seed), float(epsilon), min_visits)
     with open_log(log, reading, scheduler) as opened:
         start = [choice] if has_start and (choice := choose_target(opened, target)) else []
         if output is not None:

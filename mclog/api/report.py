@@ -22,7 +22,7 @@ from mclog.log.episodes import Blank
 from mclog.log.layout import Needs
 from mclog.log.log import Log, open_log
 from mclog.options import Reading
-from mclog.policies.choice import Choice, choose_targets, named_columns
+from mclog.policies.specs import TargetSpec, choose_targets, named_columns
 from mclog.results.frames import nullable
 from mclog.results.page import charts_module
 from mclog.results.report import Provenance, Report
@@ -103,7 +103,9 @@ def report(
     return result
 
 
-def _report(log: Log, choices: list[Choice], settings: Settings, tables: bool | None, command: str) -> Report:
+def _report(
+    log: Log, choices: list[TargetSpec], settings: Settings, tables: bool | None, command: str
+) -> Report:
     blanks: dict[str, Blank] = {"lengths": Lengths, "profile": partial(Profile, len(choices), True)}
     weighed = bool(behavior_column(log)) and not log.reading.get("estimate_behavior")
     needs = Needs(actions="action" in log.roles, behavior=weighed)

@@ -22,10 +22,9 @@ from mclog.log.layout import Needs
 from mclog.log.log import Log
 from mclog.log.sample import Accumulators, Where, hardly_repeat
 from mclog.policies.binding import bound, first_pass, learned_here, view_for
-from mclog.policies.choice import Choice, choose_table
 from mclog.policies.counted import PairCounts
-from mclog.policies.fingerprint import Fingerprint
-from mclog.policies.provenance import Provenance, Split
+from mclog.policies.holdout import Fingerprint, Holdout, LearnedFrom
+from mclog.policies.specs import TargetSpec, choose_table
 from mclog.policies.table import load_policy
 from mclog.results.improvement import Improvement
 from mclog.results.values import Note
@@ -51,7 +50,7 @@ METHODS = {
 
 
 def improvement(
-    log: Log, start: list[Choice], settings: Settings, options: ImproveOptions, output: str | None
+    log: Log, start: list[TargetSpec], settings: Settings, options: ImproveOptions, output: str | None
 ) -> Improvement:
     """`start` holds the target that the method starts from, if there is one."""
     split, keyed_by = options.split, "id" if "episode" in log.roles else "order"
@@ -61,8 +60,8 @@ def improvement(
         _refuse_leak(start[0], split, fingerprint, log.name)
     learned, layout = METHODS[options.method].learn(training), training.sample.view.layout
     signs = fingerprint.sketches[keyed_by].signs()
-    provenance = Provenance(split, fingerprint.log, fingerprint.ids, keyed_by, signs)
-    policy = policy_frame(training, learned).with_columns(learned_from=pl.lit(str(provenance)))
+    learned_from = LearnedFrom(split, fingerprint.log, fingerprint.ids, keyed_by, signs)
+    policy = policy_frame(training, learned).with_columns(learned_from=pl.lit(str(learned_from)))
     if layout.bins:
         policy = policy.with_columns(bins=pl.lit(json.dumps(layout.bins)))
     holdout, notes = None, list(learned.notes)
@@ -90,7 +89,7 @@ def improvement(
         states=training.codes.state_count,
         kept_states=int((np.bincount(training.codes.state_of_pair, learned.probs) == 0).sum()),
         output=output,
-        learned_from=str(provenance),
+        learned_from=str(learned_from),
         holdout=holdout,
         notes=notes,
         columns=holdout.columns if holdout else layout.columns_used(),
@@ -101,7 +100,7 @@ def improvement(
 
 
 def _training_set(
-    log: Log, start: list[Choice], settings: Settings, options: ImproveOptions, keyed_by: str
+    log: Log, start: list[TargetSpec], settings: Settings, options: ImproveOptions, keyed_by: str
 ) -> tuple[TrainingSet, Intake[Accumulators]]:
     """The first pass."""
     method, split = METHODS[options.method], options.split
@@ -118,7 +117,7 @@ def _training_set(
             f"{log.name}: the states hardly repeat, so no table can be learned. Group them with --bins, or "
             "name fewer columns with --state."
         )
-    keys = frozenset([keyed_by, *(choice.provenance.keyed_by for choice in start if choice.provenance)])
+    keys = frozenset([keyed_by, *(choice.learned_from.keyed_by for choice in start if choice.learned_from)])
     learning = partial(Where, split.learning, partial(method.accumulator, len(start)))
     blanks = whole_log_blanks(keys, weighed=bool(split.holdout))
     blanks |= {
@@ -140,9 +139,9 @@ def _training_set(
     return TrainingSet(sample, sums["learning"].sums, sums["counts"].counts[:pairs], options), intake
 
 
-def _refuse_leak(start: Choice, new: Split, fingerprint: Fingerprint, log: str) -> None:
+def _refuse_leak(start: TargetSpec, new: Holdout, fingerprint: Fingerprint, log: str) -> None:
     """What a starting policy has learned from is not held out, whatever the new split says."""
-    old = start.provenance
+    old = start.learned_from
     if old is None or not new.holdout:
         return
     if old.renumbered(fingerprint) or old.split.seed != new.seed or old.split.holdout < new.holdout:

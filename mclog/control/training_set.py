@@ -11,7 +11,7 @@ from mclog.compiled import Bools, Floats, Ints
 from mclog.log.codes import StateActionIndex
 from mclog.log.sample import Sample
 from mclog.mdp.greedy import greedy_pairs
-from mclog.policies.provenance import Split
+from mclog.policies.holdout import Holdout
 from mclog.results.frames import pair_order, state_ranks
 from mclog.results.values import Note
 
@@ -19,7 +19,7 @@ from mclog.results.values import Note
 @dataclass(frozen=True)
 class ImproveOptions:
     method: str
-    split: Split
+    split: Holdout
     epsilon: float
     min_visits: int
 

@@ -9,7 +9,7 @@ import polars as pl
 from mclog.compiled import Bools, Floats, Ints, kernel, read_only
 from mclog.log.codes import Codes, Recoding, StateActionIndex
 from mclog.log.episodes import Episodes
-from mclog.policies.targets import Target
+from mclog.policies.targets import Policy
 from mclog.results.check import Coverage, Gap, ThinPair
 from mclog.results.frames import ranks
 from mclog.results.values import Note
@@ -83,7 +83,7 @@ def unlogged_notes(probs: Floats, codes: StateActionIndex, visits: Ints, *, held
 
 
 def coverage(
-    target: Target, probs: Floats, codes: StateActionIndex, counts: Ints, pair_counts: Ints
+    target: Policy, probs: Floats, codes: StateActionIndex, counts: Ints, pair_counts: Ints
 ) -> Coverage:
     """The worst of the target's gaps and thinly logged pairs. The counts are of first visits."""
     mass = unlogged_mass(probs, codes)
@@ -131,7 +131,7 @@ def _thin(probs: Floats, counts: Ints, codes: StateActionIndex) -> list[ThinPair
     ]
 
 
-def _wanted(target: Target, state: pl.DataFrame, codes: StateActionIndex) -> pl.DataFrame:
+def _wanted(target: Policy, state: pl.DataFrame, codes: StateActionIndex) -> pl.DataFrame:
     """The `action` and `prob` of what the target may do in one state."""
     if (wanted := target.distribution(state)) is None:
         # A column does not name the actions that it wants. Any that were logged elsewhere may be meant.

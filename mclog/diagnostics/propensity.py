@@ -20,11 +20,10 @@ from mclog.log.bins import element, is_vector
 from mclog.log.codes import Recoding, with_plain_text
 from mclog.log.episodes import Episodes, ImportanceWeights
 from mclog.log.ids import mixed
-from mclog.log.layout import ROW, STATE, Needs
-from mclog.log.log import Log
+from mclog.log.layout import ROW, STATE
 from mclog.log.stitching import detached
 from mclog.options import option
-from mclog.policies.targets import Target
+from mclog.policies.targets import Policy
 from mclog.results.check import Finding, Probabilities
 from mclog.results.values import Note
 from mclog.wording import counted, listed, shown
@@ -46,11 +45,6 @@ COARSE = 1.25
 STEADY_ROWS = 30
 _CANNOT = "cannot be the probabilities that chose the actions"
 _WAY_OUT = "Log each action's probability as it is drawn."
-
-
-def propensity_needs(log: Log) -> Needs:
-    """What a pass must read for these tests."""
-    return Needs(unchecked_labels=not log.reading.get("density"))
 
 
 @kernel
@@ -195,7 +189,7 @@ class PropensityTest:
 
 
 def test_propensities(
-    sums: PropensitySums, column: str, targets: Sequence[Target], skip: Container[int] = ()
+    sums: PropensitySums, column: str, targets: Sequence[Policy], skip: Container[int] = ()
 ) -> PropensityTest:
     """The plainest fault in the logging policy's `column`, or with none, the targets that weigh too much.
 
@@ -216,7 +210,7 @@ def test_propensities(
     return PropensityTest(problems, notes, summary, set(range(len(targets)) if fault else heavy))
 
 
-def _too_heavy(sums: WeightSums, target: Target, column: str, test: "_ColumnTest | None") -> Finding | None:
+def _too_heavy(sums: WeightSums, target: Policy, column: str, test: "_ColumnTest | None") -> Finding | None:
     allowed = ALLOWED_MEAN * (test.common_factor() if test else 1)
     by_step, by_episode = sums.excess(sums.steps, allowed), sums.excess(sums.episodes, allowed)
     if not (mean := by_step or by_episode):
@@ -448,14 +442,3 @@ def _ranges(values: Floats) -> Ints:
     """Numbers for ranges with about as many values each."""
     edges = np.sort(values)[np.arange(1, RANGES) * len(values) // RANGES]
     return bets.numbered(edges.searchsorted(values, "right"))
-
-
-class ProbabilityTest:  # for the old analyses, until they go
-    def __init__(self, draws, codes, column, names):
-        from types import SimpleNamespace as N
-
-        self.test = test_propensities(
-            draws.sums, column, [N(name=n, from_column=n in draws.columns) for n in names]
-        )
-        self.problems, self.notes = lambda: self.test.problems, lambda: self.test.notes
-        self.summary = lambda faults: self.test.summary

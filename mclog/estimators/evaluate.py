@@ -26,7 +26,7 @@ from mclog.log.layout import Needs
 from mclog.log.log import Log
 from mclog.log.sample import Accumulators, Sample, hardly_repeat
 from mclog.policies.binding import Fingerprinting, bound, first_pass, held_out, learned_here, view_for
-from mclog.policies.choice import Choice
+from mclog.policies.specs import TargetSpec
 from mclog.results.check import Finding
 from mclog.results.page import figure
 from mclog.results.values import Note, PolicyValue, Risk, Value, finite
@@ -60,7 +60,7 @@ class Evaluation:
 
     log: ScoredLog
     settings: Settings
-    choices: Sequence[Choice]
+    choices: Sequence[TargetSpec]
     intake: Intake[Accumulators]
     tests: Sequence[PropensityTest]
     learned_here: Sequence[int]  # the targets that were learned from this log
@@ -104,7 +104,7 @@ class Evaluation:
         return PolicyValue(**vars(self.estimate(policy, self.log.level)), **vars(risk))
 
 
-def evaluate(log: Log, choices: Sequence[Choice], settings: Settings, extras: Extras) -> Evaluation:
+def evaluate(log: Log, choices: Sequence[TargetSpec], settings: Settings, extras: Extras) -> Evaluation:
     """Score the targets that `choices` describe, and the logging policy."""
     count, estimators = len(choices), (settings.estimators if choices else ()) or [WeightedIS()]
     if settings.q_columns not in (0, count):
@@ -231,11 +231,11 @@ def whole_log_blanks(keyed_by: frozenset[str], *, weighed: bool) -> dict[str, Bl
 
 
 def _scored_episodes(
-    sample: Sample, choices: Sequence[Choice], settings: Settings, extras: Extras
+    sample: Sample, choices: Sequence[TargetSpec], settings: Settings, extras: Extras
 ) -> tuple[Sample, list[PropensityTest], list[int]]:
     """Those that no target was learned from; the test of the whole log, if that leaves some out; and the
     targets that were learned here."""
-    if not (keyed_by := frozenset(choice.provenance.keyed_by for choice in choices if choice.provenance)):
+    if not (keyed_by := frozenset(choice.learned_from.keyed_by for choice in choices if choice.learned_from)):
         return sample, [], []
     if (whole := extras.whole_log) is None:
         blanks, untargeted = whole_log_blanks(keyed_by, weighed=True), replace(sample, targets=())

@@ -11,7 +11,7 @@ from mclog.errors import UsageError
 from mclog.estimators import ESTIMATORS, INTERVALS
 from mclog.estimators.base import Estimator
 from mclog.options import check_choice, check_number
-from mclog.policies.provenance import Split
+from mclog.policies.holdout import Holdout
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Settings:
             given,
             gamma=float(given.gamma),
             return_range=_return_range(given.return_range, given.interval),
-            seed=Split.checked(0, given.seed).seed,
+            seed=Holdout.checked(0, given.seed).seed,
             quantiles=_probabilities("quantiles", given.quantiles),
             cvar=_probabilities("cvar", given.cvar),
             estimators=_estimators(estimator, list(zip(q, v, strict=True))),

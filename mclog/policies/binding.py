@@ -10,11 +10,11 @@ from mclog.log.intake import Intake
 from mclog.log.layout import Needs
 from mclog.log.log import Log, View
 from mclog.log.sample import Accumulators, Sample
-from mclog.policies.choice import Choice, choose_behavior
-from mclog.policies.fingerprint import Fingerprint
+from mclog.policies.holdout import Fingerprint
+from mclog.policies.specs import TargetSpec, choose_behavior
 
 
-def view_for(log: Log, choices: Sequence[Choice], needs: Needs) -> View:
+def view_for(log: Log, choices: Sequence[TargetSpec], needs: Needs) -> View:
     """The log with the columns in `needs`, and with those that these targets and their weights need."""
     behavior = [choose_behavior(log)] if choices or needs.behavior else []
     # The test of the probabilities looks at the states and actions.
@@ -24,7 +24,7 @@ def view_for(log: Log, choices: Sequence[Choice], needs: Needs) -> View:
     return log.view(needs)
 
 
-def bound(view: View, choices: Sequence[Choice], gamma: float, seed: int, *, weighed: bool) -> Sample:
+def bound(view: View, choices: Sequence[TargetSpec], gamma: float, seed: int, *, weighed: bool) -> Sample:
     """A view's episodes under these targets. The logging policy is bound only if they are `weighed`."""
     behavior = choose_behavior(view.log).bind(view) if weighed else None
     return Sample(view, gamma, seed, [choice.bind(view) for choice in choices], behavior)
@@ -64,14 +64,14 @@ class Fingerprinting:
         self.fingerprint.merge(other.fingerprint)
 
 
-def learned_here(choices: Sequence[Choice], fingerprint: Fingerprint) -> list[int]:
+def learned_here(choices: Sequence[TargetSpec], fingerprint: Fingerprint) -> list[int]:
     """The numbers of the targets that were learned from episodes of this log."""
-    origins = [choice.provenance for choice in choices]
+    origins = [choice.learned_from for choice in choices]
     return [place for place, origin in enumerate(origins) if origin and origin.shares_episodes(fingerprint)]
 
 
-def held_out(sample: Sample, choices: Sequence[Choice], fingerprint: Fingerprint) -> Sample:
+def held_out(sample: Sample, choices: Sequence[TargetSpec], fingerprint: Fingerprint) -> Sample:
     """The episodes that none of the targets was learned from."""
     log = sample.view.log.name
-    splits = [c.provenance.unseen(fingerprint, c.name, log) for c in choices if c.provenance]
+    splits = [c.learned_from.unseen(fingerprint, c.name, log) for c in choices if c.learned_from]
     return replace(sample, filters=[split.held_out for split in dict.fromkeys(splits) if split])

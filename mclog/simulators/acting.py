@@ -15,8 +15,8 @@ from mclog.errors import MclogError
 from mclog.io.selection import folded
 from mclog.log.bins import binned, element, is_vector, recorded_edges, split_name
 from mclog.log.layout import RESERVED, state_name
+from mclog.policies.functions import FunctionTarget
 from mclog.policies.table import PolicyFile, PolicyTable, load_policy
-from mclog.policies.targets import FunctionTarget
 from mclog.simulators.problem import StateActions, flat, positions, spelled
 from mclog.wording import listed
 

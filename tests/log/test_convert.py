@@ -14,8 +14,7 @@ from mclog import MclogError, UsageError
 from mclog.cli.main import main
 from mclog.log.layout import Needs
 from mclog.log.log import open_log
-from mclog.policies.fingerprint import Fingerprint
-from mclog.policies.provenance import Split
+from mclog.policies.holdout import Fingerprint, Holdout
 
 
 @pytest.fixture
@@ -30,7 +29,7 @@ class Identity(Fingerprint):
 
     def add(self, batch):
         super().add(batch)
-        self.held_out |= set(batch.keys[Split(0.5, 3).held_out(batch)])
+        self.held_out |= set(batch.keys[Holdout(0.5, 3).held_out(batch)])
 
 
 def identity(source, **options):

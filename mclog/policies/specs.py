@@ -13,10 +13,10 @@ from mclog.log.log import Log, View
 from mclog.log.roles import matching
 from mclog.options import Reading, option
 from mclog.policies.counted import counted_policy, logged_actions
-from mclog.policies.fingerprint import Fingerprint
-from mclog.policies.provenance import Provenance, read_provenance
+from mclog.policies.functions import FunctionTarget
+from mclog.policies.holdout import LearnedFrom, read_learned_from
 from mclog.policies.table import PolicyFile, load_policy
-from mclog.policies.targets import ColumnTarget, FunctionTarget, TableTarget, Target, UniformTarget
+from mclog.policies.targets import ColumnTarget, Policy, TableTarget, UniformTarget
 
 # Every pair of them is summed.
 MOST_TARGETS = 200
@@ -24,17 +24,15 @@ _COLUMN_ROLES = ("target_prob", "target_logp")
 
 
 @dataclass(frozen=True)
-class Choice:
+class TargetSpec:
     name: str
     needs: Needs
-    bind: Callable[[View], Target]
+    bind: Callable[[View], Policy]
     paths: list[str] = field(default_factory=list)
-    provenance: Provenance | None = None
-    # Of the log, if an earlier pass has taken it.
-    fingerprint: Fingerprint | None = None
+    learned_from: LearnedFrom | None = None
 
 
-def choose_target(log: Log, given: object) -> Choice | None:
+def choose_target(log: Log, given: object) -> TargetSpec | None:
     """`given` is `uniform`, a policy table, the name of a column, a function, or None for `target_prob`."""
     if given is None:
         role = next((role for role in _COLUMN_ROLES if role in log.roles), None)
@@ -45,7 +43,7 @@ def choose_target(log: Log, given: object) -> Choice | None:
         raise UsageError("give the target once: with --target, --target-prob or --target-logp.")
     if isinstance(given, str) and given.strip().casefold() == "uniform":
         _refuse_densities(log, given)
-        return Choice(
+        return TargetSpec(
             "uniform", Needs(actions=True), lambda view: UniformTarget("uniform", logged_actions(view))
         )
     if isinstance(given, str) and not exists(given) and matching(given, log.roles.present):
@@ -57,7 +55,7 @@ def choose_target(log: Log, given: object) -> Choice | None:
         name = getattr(given, "__name__", "<lambda>").replace("<lambda>", "the target function")
         _refuse_densities(log, name)
         needs = Needs(states=True, actions=True)
-        return Choice(name, needs, lambda view: FunctionTarget(name, given, view.action_type))
+        return TargetSpec(name, needs, lambda view: FunctionTarget(name, given, view.action_type))
     return choose_table(log, load_policy(given))
 
 
@@ -69,7 +67,7 @@ def named_columns(reading: Reading) -> list[Chance]:
     ]
 
 
-def choose_targets(log: Log, given: object, columns: Sequence[Chance]) -> list[Choice]:
+def choose_targets(log: Log, given: object, columns: Sequence[Chance]) -> list[TargetSpec]:
     """A list of targets and `columns`, under names that differ. With neither, the log's own, if any."""
     found = [choose_target(log, target) for target in _several(given)]
     found += [_column(log.roles.named(name, "a target"), logarithm) for name, logarithm in columns]
@@ -96,33 +94,37 @@ def _refuse_densities(log: Log, name: str) -> None:
         )
 
 
-def _column(name: str, logarithm: bool) -> Choice:
+def _column(name: str, logarithm: bool) -> TargetSpec:
     target = ColumnTarget(name, EXTRA + name, logarithm)
-    return Choice(name, Needs(targets=(Chance(name, logarithm),)), lambda view: target)
+    return TargetSpec(name, Needs(targets=(Chance(name, logarithm),)), lambda view: target)
 
 
-def choose_table(log: Log, policy: PolicyFile) -> Choice:
+def choose_table(log: Log, policy: PolicyFile) -> TargetSpec:
     _refuse_densities(log, policy.name)
     if "bins" in policy.recorded:
         log.use_bins(recorded_edges(policy.recorded["bins"], policy.name), policy.name)
 
-    def bind(view: View) -> Target:
+    def bind(view: View) -> Policy:
         states = view.state_schema if log.has_states else pl.Schema()
         return TableTarget(policy.name, policy.typed(states, view.action_type, log.roles["action"]))
 
-    provenance = read_provenance(policy.recorded.get("learned_from"), policy.name)
-    return Choice(policy.name, Needs(states=log.has_states, actions=True), bind, policy.paths, provenance)
+    learned_from = read_learned_from(policy.recorded.get("learned_from"), policy.name)
+    return TargetSpec(
+        policy.name, Needs(states=log.has_states, actions=True), bind, policy.paths, learned_from
+    )
 
 
-def choose_behavior(log: Log) -> Choice:
+def choose_behavior(log: Log) -> TargetSpec:
     """The logging policy: its logged probabilities, or if the user asks, its logged frequencies."""
     if log.reading.get("estimate_behavior"):
-        return Choice("counted", Needs(states=log.has_states, actions=True), _counted)
+        return TargetSpec("counted", Needs(states=log.has_states, actions=True), _counted)
     role = "behavior_prob" if "behavior_prob" in log.roles else "behavior_logp"
-    return Choice(role, Needs(behavior=True), lambda view: ColumnTarget(role, role, role == "behavior_logp"))
+    return TargetSpec(
+        role, Needs(behavior=True), lambda view: ColumnTarget(role, role, role == "behavior_logp")
+    )
 
 
-def _counted(view: View) -> Target:
+def _counted(view: View) -> Policy:
     table, states = counted_policy(view)
     if view.rows >= 100 and states > view.rows / 2:
         raise MclogError(

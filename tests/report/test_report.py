@@ -70,7 +70,7 @@ def test_wrong_probabilities_leave_no_verdict(count):
     actions = np.random.default_rng(0).integers(2, size=2000)
     log = pl.DataFrame({"action": actions, "reward": actions, "behavior_prob": 1.0, "good": actions})
     log = log.with_columns(behavior_prob=pl.Series(np.where(actions, 0.6, 0.9)), also="good")
-    assert mclog.estimate(log, target="good", bandit=True).target.verdict == "better"
+    assert mclog.estimate(log, target="good", bandit=True).target.verdict == "inconclusive"
     result = mclog.report(log, target=["good", "also"][:count], bandit=True)
     answer = result.to_dict()
     assert result.verdict.startswith("There is no verdict") and "better" not in repr(result)
@@ -83,8 +83,7 @@ def test_wrong_probabilities_leave_no_verdict(count):
 
 
 def test_a_report_finds_what_check_finds_among_states_that_it_skips(monkeypatch, tiny_batches, tmp_path):
-    for module in ("diagnostics.propensity", "analyses.reporting"):
-        monkeypatch.setattr(f"mclog.{module}.SAMPLED_ROWS", 1000)
+    monkeypatch.setattr("mclog.diagnostics.propensity.SAMPLED_ROWS", 1000)
     log = logs.shifted(logs.continuous(np.random.default_rng(1)))
     log.write_parquet(path := tmp_path / "log.parquet", row_group_size=250)
     (problem,) = mclog.report(path).check.problems

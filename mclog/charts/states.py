@@ -124,7 +124,7 @@ def _maps(
     y, x, *rest = grid
     place = {"x": _side(x, alt.X, "x"), "y": _side(y, alt.Y, "y", reverse=True)}
     width = _CELL_ROOM / x.n_unique()
-    height = y.n_unique() * max(min(width, 25), 11)
+    height = y.n_unique() * max(min(int(width), 25), 11)  # whole pixels take fewer digits in a page
     low, high = padded(values, 0)
     size = max(-low, high)
     if low < 0 < high:

@@ -16,7 +16,7 @@ def import_extra(module: str, extra: str) -> ModuleType:
     """Import an optional dependency, or say how to install it."""
     try:
         return import_module(module)
-    except ImportError as error:
+    except ModuleNotFoundError as error:
         raise MclogError(
             f"this needs the package {module}, which the '{extra}' extra installs: "
             f'in a checkout of mclog, run pip install ".[{extra}]".'

@@ -29,4 +29,6 @@ def mirror(*arguments: Any, as_json: bool = False, **options: Any) -> Result:
         say(f"Error: {printable(str(error))}", error=True)
         context.exit(1)
     show(result, as_json)
+    if getattr(result, "passed", None) is False:  # a requirement is not met
+        context.exit(3)
     return result

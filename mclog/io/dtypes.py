@@ -1,5 +1,7 @@
 """Stored types: their plain forms, and the one type that the same column of several files can share."""
 
+import re
+from collections.abc import Iterator
 from typing import cast
 
 import polars as pl
@@ -9,6 +11,9 @@ from mclog.errors import MclogError
 from mclog.wording import shown
 
 MAX_DEPTH = 32
+# The first and last days of Python's calendar, counted from 1970.
+_CALENDAR_DAYS = (-719_162, 2_932_896)
+_TICKS_A_DAY = {"day": 1, "ms": 86_400 * 10**3, "us": 86_400 * 10**6, "ns": 86_400 * 10**9}
 
 
 def is_text(dtype: pl.DataType) -> bool:
@@ -62,6 +67,9 @@ def common_type(a: pl.DataType, b: pl.DataType) -> pl.DataType | None:
         }
         known = {name: dtype for name, dtype in fields.items() if dtype is not None}
         return pl.Struct(known) if len(known) == len(fields) else None
+    if isinstance(a, pl.Map) and isinstance(b, pl.Map):
+        key, value = (common_type(getattr(a, side), getattr(b, side)) for side in ("key", "value"))
+        return None if key is None or value is None else pl.Map(key, value)
     if isinstance(a, pl.Date | pl.Datetime) and isinstance(b, pl.Date | pl.Datetime):
         zoned = {getattr(dtype, "time_zone", None) is not None for dtype in (a, b)}
         fine = "ns" in (getattr(dtype, "time_unit", None) for dtype in (a, b))
@@ -112,25 +120,71 @@ def too_deep(place: str) -> MclogError:
     return MclogError(f"{place} is nested deeper than the limit of {MAX_DEPTH} levels. Flatten it.")
 
 
+def leaves(cells: pl.Series) -> Iterator[pl.Series]:
+    """The flat columns inside a column of any depth."""
+    if isinstance(cells.dtype, pl.Struct):
+        for field in cells.struct.unnest():
+            yield from leaves(field)
+    elif cells.dtype.is_nested():
+        yield from leaves(
+            cells.map.entries() if cells.dtype == pl.Map else cells.explode(empty_as_null=False)
+        )
+    else:
+        yield cells
+
+
+def as_labels(cells: pl.Series, source: str) -> pl.Series:
+    """States, actions or ids fit to compare and show: maps in the order of their keys, and real dates."""
+    for leaf in leaves(cells):
+        if isinstance(leaf.dtype, pl.Date | pl.Datetime):
+            days = leaf.to_physical() // _TICKS_A_DAY[getattr(leaf.dtype, "time_unit", "day")]
+            if not days.is_between(*_CALENDAR_DAYS).all():
+                raise MclogError(
+                    f"{source}: column {shown(cells.name)} has a date outside the years 1 to 9999, such as "
+                    "DuckDB's infinity. Cast the column to text, or put a real date in its place."
+                )
+    return cells.map.entries().list.sort().cast(cells.dtype) if cells.dtype == pl.Map else cells
+
+
 def arrow_types(schema: pa.Schema, name: str) -> dict[str, pl.DataType]:
     """The types that `from_arrow` gives these columns."""
-    for field in schema:
-        level = [field.type]
-        for _ in range(MAX_DEPTH + 1):
-            level = [dtype.field(n).type for dtype in level for n in range(dtype.num_fields)]
-        if level:
-            raise too_deep(f"{name}: column {shown(field.name)}")
-    return dict(pl.Schema(_without_wide_decimals(schema)))
+    return dict(pl.Schema(_readable_schema(schema, name)))
 
 
-def from_arrow(batch: pa.RecordBatch | pa.Table) -> pl.DataFrame:
-    schema = _without_wide_decimals(batch.schema)
+def arrow_categories(schema: pa.Schema) -> dict[str, pl.DataType]:
+    """The columns of text that are declared to be categories."""
+    coded = (field for field in schema if pa.types.is_dictionary(field.type))
+    return {field.name: pl.Categorical() for field in coded if "string" in str(field.type.value_type)}
+
+
+def from_arrow(batch: pa.RecordBatch | pa.Table, name: str = "the table") -> pl.DataFrame:
+    schema = _readable_schema(batch.schema, name)
     return pl.DataFrame(batch if schema == batch.schema else batch.cast(schema))
 
 
-def _without_wide_decimals(schema: pa.Schema) -> pa.Schema:
-    """polars has no 256-bit decimal, which is what BigQuery's BIGNUMERIC becomes. Text loses no digit."""
-    wide = pa.types.is_decimal256
-    if not any(map(wide, schema.types)):
-        return schema
-    return pa.schema([field.with_type(pa.string()) if wide(field.type) else field for field in schema])
+def _readable_schema(schema: pa.Schema, name: str) -> pa.Schema:
+    return pa.schema([_readable(field, f"{name}: column {shown(field.name)}") for field in schema])
+
+
+def _readable(field: pa.Field, place: str, level: int = 0) -> pa.Field:
+    """The field with the nearest type that polars has, at every depth."""
+    dtype = field.type
+    if level > MAX_DEPTH:
+        raise too_deep(place)
+    if pa.types.is_interval(dtype) or pa.types.is_union(dtype):
+        raise MclogError(
+            f"{place} is of type {shown(dtype)}, which mclog cannot read. Cast it, or leave it out."
+        )
+    inner = [_readable(dtype.field(n), place, level + 1) for n in range(dtype.num_fields)]
+    values = dtype.value_type if pa.types.is_dictionary(dtype) else dtype
+    if pa.types.is_decimal256(values) or (pa.types.is_decimal(values) and values.scale < 0):
+        dtype = pa.string()  # BigQuery's BIGNUMERIC, for one: text loses no digit
+    elif pa.types.is_timestamp(values) and re.fullmatch(r"[+-]\d\d:?(?!00)\d\d", values.tz or ""):
+        dtype = pa.timestamp(values.unit, "UTC")  # polars knows only offsets of whole hours
+    elif all(new.type == dtype.field(n).type for n, new in enumerate(inner)):
+        return field
+    elif pa.types.is_struct(dtype):
+        dtype = pa.struct(inner)
+    else:
+        dtype = pa.map_(*inner[0].type) if pa.types.is_map(dtype) else pa.large_list(inner[0])
+    return field.with_type(dtype)

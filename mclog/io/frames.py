@@ -1,76 +1,72 @@
-"""Tables that are in memory or arrive as a stream: polars, pandas and Arrow."""
+"""Tables that other libraries hand over: polars, pandas and Arrow, in memory or as a query or stream."""
 
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import polars as pl
 import pyarrow as pa
 
 from mclog.errors import MclogError, UsageError
-from mclog.io.dtypes import arrow_types, common_type, conformed, from_arrow, plain
-from mclog.io.parts import PART_ROWS, FramePart, Kind, Piece, Table, decoding
-from mclog.io.spill import Spill, Staged
-from mclog.wording import shown
+from mclog.io.dtypes import arrow_categories, arrow_types, common_type, conformed, from_arrow, plain
+from mclog.io.parts import PART_ROWS, FramePart, Kind, Piece, decoding
+from mclog.io.spill import Spill
 
 NAME = "the frame"
+_Schema = Mapping[str, pl.DataType]
 
 
-def frame_table(source: object, spill: Spill) -> Table:
-    if isinstance(source, pl.DataFrame):
-        return _PolarsTable(source)
-    if isinstance(source, pl.LazyFrame):
-        return Staged(_LazyTable(source, spill))
+@dataclass
+class FrameTable:
+    columns: list[str]
+    categories: _Schema
+    choose: Callable[[list[str]], list[Piece]]
+    name: str = NAME
+
+    def pieces(self, kinds: Mapping[str, Kind]) -> list[Piece]:
+        with decoding(NAME):
+            return self.choose(list(kinds))
+
+
+def frame_table(source: Any, spill: Spill) -> FrameTable:
+    """A frame is read in place. A query or a stream is run into the spill."""
+    if isinstance(source, pl.DataFrame | pl.LazyFrame):
+        with _running():
+            schema = source.collect_schema()
+        categories = {name: t for name, t in schema.items() if isinstance(t, pl.Enum | pl.Categorical)}
+        return FrameTable(schema.names(), categories, partial(_polars_pieces, source, spill))
+    if _is_a(source, "pandas", "DataFrame"):
+        return _pandas_table(source)
     if isinstance(source, pa.Table | pa.RecordBatch):
-        return _ArrowTable(source)
-    pandas = sys.modules.get("pandas")
-    if pandas is not None and isinstance(source, pandas.DataFrame):
-        return _PandasTable(source)
+        return _arrow_table(source.schema, partial(_arrow_pieces, source))
+    if _is_a(source, "pyarrow.dataset", "Dataset"):
+        scan = partial(source.to_batches, batch_readahead=2, fragment_readahead=2)
+        return _arrow_table(source.schema, lambda names: spill.stage(map(_frame, scan(columns=names))))
+    if _is_a(source, "pyarrow.dataset", "Scanner"):
+        source = source.to_reader()
     if hasattr(source, "__arrow_c_stream__"):
-        return StreamTable(NAME, _stream(source), spill)
+        # A stream can be read only once, so all its columns are kept.
+        with decoding(NAME, "an Arrow stream"), pa.RecordBatchReader.from_stream(source) as reader:
+            pieces = spill.stage(map(_frame, reader))
+            return _arrow_table(reader.schema, lambda _: pieces)
     raise UsageError(f"expected paths or a polars, pandas or Arrow table, but got {type(source).__name__}.")
 
 
-def _stream(source: object) -> Iterator[pl.DataFrame]:
-    with decoding(NAME, "an Arrow stream"), pa.RecordBatchReader.from_stream(source) as reader:
-        yield pl.DataFrame(schema=arrow_types(reader.schema, NAME))
-        yield from map(from_arrow, reader)
+def dataset_paths(source: Any) -> list[str]:
+    """The files behind a `pyarrow.dataset`, which no output may replace."""
+    return source.files if _is_a(source, "pyarrow.dataset", "FileSystemDataset") else []
 
 
-class StreamTable:
-    """Frames that can be read only once. All their columns are kept, as any may be asked for later."""
-
-    def __init__(self, name: str, frames: Iterable[pl.DataFrame], spill: Spill) -> None:
-        self.name = name
-        names: dict[str, None] = {}
-
-        def noting_columns() -> Iterator[pl.DataFrame]:
-            for frame in frames:
-                names.update(dict.fromkeys(frame.columns))
-                yield frame
-
-        self._pieces = spill.stage(noting_columns())
-        self.columns = list(names)
-
-    def pieces(self, kinds: Mapping[str, Kind]) -> list[Piece]:
-        row = 1
-        for piece in self._pieces:
-            for name in kinds:
-                if name not in piece.schema:
-                    raise MclogError(f"{self.name}: row {row:,} has no {shown(name)}, unlike other rows.")
-            row += piece.part.rows
-        return self._pieces
+def _is_a(source: object, module: str, name: str) -> bool:
+    """`isinstance`, without importing a library that the user has not."""
+    return isinstance(source, getattr(sys.modules.get(module), name, ()))
 
 
-class _PolarsTable:
-    def __init__(self, frame: pl.DataFrame) -> None:
-        self.name, self.columns, self._frame = NAME, frame.columns, frame
-
-    def pieces(self, kinds: Mapping[str, Kind]) -> list[Piece]:
-        frame = pl.DataFrame({name: self._frame[name] for name in kinds})
-        return [Piece(FramePart(rows), frame.schema) for rows in frame.iter_slices(PART_ROWS)]
+def _frame(batch: pa.RecordBatch) -> pl.DataFrame:
+    return from_arrow(batch, NAME)
 
 
 @contextmanager
@@ -81,60 +77,76 @@ def _running() -> Iterator[None]:
         raise MclogError(f"the lazy frame's query failed: {error}") from error
 
 
-class _LazyTable:
-    def __init__(self, query: pl.LazyFrame, spill: Spill) -> None:
-        self.name, self._query, self._spill = NAME, query, spill
-        with _running():
-            self.columns = query.collect_schema().names()
-
-    def pieces(self, kinds: Mapping[str, Kind]) -> list[Piece]:
-        query = self._query.select(pl.nth([self.columns.index(name) for name in kinds]))
-        with _running():
-            return self._spill.stage(query.collect_batches(chunk_size=PART_ROWS, maintain_order=True))
+def _polars_pieces(frame: pl.DataFrame | pl.LazyFrame, spill: Spill, names: list[str]) -> list[Piece]:
+    with _running():
+        # By place, as polars would take a name such as ^x$ for a pattern.
+        chosen = frame.select(pl.nth(list(map(frame.collect_schema().names().index, names))))
+        if isinstance(chosen, pl.LazyFrame):
+            return spill.stage(chosen.collect_batches(chunk_size=PART_ROWS, maintain_order=True))
+    return [Piece(FramePart(rows), chosen.schema) for rows in chosen.iter_slices(PART_ROWS)]
 
 
-class _ArrowTable:
-    def __init__(self, table: pa.Table | pa.RecordBatch) -> None:
-        self.name, self.columns, self._table = NAME, table.schema.names, table
-
-    def pieces(self, kinds: Mapping[str, Kind]) -> list[Piece]:
-        table = self._table.select(list(kinds))
-        with decoding(NAME):
-            schema = arrow_types(table.schema, NAME)
-        slices = (table.slice(start, PART_ROWS) for start in range(0, len(table), PART_ROWS))
-        return [Piece(_Slice({name: rows[name] for name in kinds}, len(rows)), schema) for rows in slices]
+def _arrow_table(schema: pa.Schema, choose: Callable[[list[str]], list[Piece]]) -> FrameTable:
+    return FrameTable(schema.names, arrow_categories(schema), choose)
 
 
-class _PandasTable:
-    def __init__(self, frame: Any) -> None:
-        self.name, self._frame = NAME, frame
-        own = [str(name) for name in frame.columns]
-        levels = enumerate(frame.index.names)
-        self._levels = {str(name): n for n, name in levels if name is not None and str(name) not in own}
-        self.columns = [*self._levels, *own]
+def _arrow_pieces(table: pa.Table | pa.RecordBatch, names: list[str]) -> list[Piece]:
+    schema = arrow_types(table.select(names).schema, NAME)
+    return _sliced({name: table[name] for name in names}, len(table), schema)
 
-    def pieces(self, kinds: Mapping[str, Kind]) -> list[Piece]:
-        columns = {name: self._column(name) for name in kinds}
-        rows = len(self._frame)
-        starts = range(0, rows, PART_ROWS)
-        with decoding(NAME):
-            schema = {name: _pandas_type(column, starts) for name, column in columns.items()}
-        return [
-            Piece(
-                _Slice(
-                    {name: column[start : start + PART_ROWS] for name, column in columns.items()},
-                    min(PART_ROWS, rows - start),
-                    schema,
-                ),
-                schema,
-            )
-            for start in starts
-        ]
 
-    def _column(self, name: str) -> Any:
-        if name in self._levels:
-            return self._frame.index.get_level_values(self._levels[name]).array
-        return self._frame.iloc[:, self.columns.index(name) - len(self._levels)].array
+def _pandas_table(frame: Any) -> FrameTable:
+    own = [(str(name), cells.array) for name, cells in frame.items()]
+    levels = [(str(name), n) for n, name in enumerate(frame.index.names) if name is not None]
+    index = [(name, frame.index.get_level_values(n).array) for name, n in levels if name not in dict(own)]
+    arrays = dict(index + own)
+    categories = {
+        name: pl.Enum(list(cells.categories))
+        for name, cells in arrays.items()
+        if str(cells.dtype) == "category" and cells.categories.inferred_type == "string"
+    }
+
+    def choose(names: list[str]) -> list[Piece]:
+        schema = {name: _pandas_type(arrays[name]) for name in names}
+        return _sliced({name: arrays[name] for name in names}, len(frame), schema)
+
+    return FrameTable([name for name, _ in index + own], categories, choose)
+
+
+def _sliced(columns: dict[str, Any], rows: int, schema: _Schema) -> list[Piece]:
+    return [
+        Piece(
+            _Slice({name: cells[start : start + PART_ROWS] for name, cells in columns.items()}, schema),
+            schema,
+        )
+        for start in range(0, rows, PART_ROWS)
+    ]
+
+
+@dataclass(frozen=True)
+class _Slice:
+    """Rows of Arrow or pandas columns. No converted copy of them is kept."""
+
+    columns: dict[str, Any]
+    schema: _Schema
+
+    @property
+    def rows(self) -> int:
+        return len(next(iter(self.columns.values())))
+
+    def frames(self, columns: Sequence[str] | None = None) -> Iterator[pl.DataFrame]:
+        yield pl.DataFrame({name: self._series(name) for name in columns or self.columns})
+
+    def _series(self, name: str) -> pl.Series:
+        column, dtype = self.columns[name], self.schema[name]
+        if isinstance(column, pa.Array | pa.ChunkedArray):
+            return from_arrow(pa.table({name: column})).to_series()
+        cells = _from_pandas(column)
+        return _as_text(column) if dtype == pl.String != cells.dtype else conformed(cells, dtype)
+
+    def __reduce__(self) -> tuple[type[FramePart], tuple[pl.DataFrame]]:
+        # Pickled as it is, a slice takes its parent's buffers along.
+        return FramePart, (next(self.frames()),)
 
 
 def _from_pandas(column: Any) -> pl.Series:
@@ -152,35 +164,11 @@ def _as_text(column: Any) -> pl.Series:
     return pl.Series(cells, dtype=pl.String)
 
 
-def _pandas_type(column: Any, starts: range) -> pl.DataType:
+def _pandas_type(column: Any) -> pl.DataType:
     if str(column.dtype) != "object":
         return _from_pandas(column[:1]).dtype
     shared: pl.DataType | None = pl.Null()
-    for start in starts:
+    for start in range(0, len(column), PART_ROWS):
         if shared is not None:
             shared = common_type(shared, _from_pandas(column[start : start + PART_ROWS]).dtype)
     return pl.String() if shared is None else shared
-
-
-@dataclass(frozen=True)
-class _Slice:
-    """Rows of Arrow columns or, with a schema, of pandas columns. No converted copy of them is kept."""
-
-    columns: dict[str, Any]
-    rows: int
-    schema: dict[str, pl.DataType] | None = None
-
-    def frames(self, columns: Sequence[str] | None = None) -> Iterator[pl.DataFrame]:
-        chosen = {name: self.columns[name] for name in (self.columns if columns is None else columns)}
-        if self.schema is None:
-            yield from_arrow(pa.table(chosen))
-            return
-        series = {}
-        for name, column in chosen.items():
-            cells, dtype = _from_pandas(column), self.schema[name]
-            series[name] = _as_text(column) if dtype == pl.String != cells.dtype else conformed(cells, dtype)
-        yield pl.DataFrame(series)
-
-    def __reduce__(self) -> tuple[type[FramePart], tuple[pl.DataFrame]]:
-        # Pickled as it is, a slice takes its parent's buffers along.
-        return FramePart, (next(self.frames()),)

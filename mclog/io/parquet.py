@@ -1,96 +1,146 @@
 """Parquet files, decoded a few row groups at a time and only when their rows are asked for."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import TypeVar
 
 import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from mclog.io.dtypes import arrow_types, from_arrow
+from mclog.io.dtypes import arrow_categories, arrow_types, from_arrow
 from mclog.io.files import File
-from mclog.io.parts import FRAME_ROWS, Kind, Piece, decoding, regrouped
+from mclog.io.parts import FRAME_ROWS, Kind, Piece, decoding
 
-
-class ParquetTable:
-    def __init__(self, file: File) -> None:
-        self.name, self._file = file.name, file
-        with decoding(self.name, "Parquet"), file.open() as handle:
-            reader = pq.ParquetFile(handle, pre_buffer=False)
-            self._schema, metadata = reader.schema_arrow.remove_metadata(), reader.metadata
-            self.columns: list[str] = self._schema.names
-            self._runs = _runs([metadata.row_group(n).num_rows for n in range(metadata.num_row_groups)])
-            if sum(rows for _, rows in self._runs) != metadata.num_rows:
-                raise ValueError("its row groups do not add up to its rows")
-        # Thousands of small files are cheaper to look up again than to hold.
-        self._metadata = metadata if len(self._runs) > 1 else None
-
-    def pieces(self, kinds: Mapping[str, Kind]) -> list[Piece]:
-        with decoding(self.name, "Parquet"):
-            fields = [self._schema.field(name) for name in kinds]
-            # Parquet's dictionary serves as ready-made codes, which saves hashing each row's text.
-            coded = [f.name for f in fields if kinds[f.name] == "label" and _is_text(f.type)]
-            schema = arrow_types(pa.schema(fields), self.name) | dict.fromkeys(coded, pl.Categorical())
-        return [
-            Piece(_RowGroups(self._file, groups, rows, list(kinds), coded, self._metadata), schema)
-            for groups, rows in self._runs
-        ]
-
-
-def _is_text(dtype: pa.DataType) -> bool:
-    return pa.types.is_string(dtype) or pa.types.is_large_string(dtype) or pa.types.is_string_view(dtype)
-
-
-def _runs(sizes: list[int]) -> list[tuple[list[int], int]]:
-    """Consecutive row groups that together fill about one frame, each run with its rows."""
-    runs: list[tuple[list[int], int]] = []
-    for group, rows in enumerate(sizes):
-        if runs and runs[-1][1] + rows <= FRAME_ROWS:
-            runs[-1][0].append(group)
-            runs[-1] = (runs[-1][0], runs[-1][1] + rows)
-        else:
-            runs.append(([group], rows))
-    return runs
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class _RowGroups:
+    """Consecutive row groups of one file."""
+
     file: File
-    groups: list[int]
+    numbers: list[int]
     rows: int
-    columns: list[str]
-    coded: list[str]
-    metadata: pq.FileMetaData | None = field(repr=False)
+    footer: pq.FileMetaData | None
 
-    def frames(self, columns: Sequence[str] | None = None) -> Iterator[pl.DataFrame]:
-        frames = self._decode(list(self.columns if columns is None else columns))
-        if self.rows <= FRAME_ROWS:  # the reader's buffers are freed before the rows are used
-            frames = iter(list(frames))
-        # With dictionaries, pyarrow ends a batch at each row group, however small.
-        return regrouped(frames) if self.coded and len(self.groups) > 1 else frames
-
-    def _decode(self, names: list[str]) -> Iterator[pl.DataFrame]:
+    def batches(self, columns: list[str], coded: list[str]) -> Iterator[pa.RecordBatch]:
         rows = 0
         with decoding(self.file.name, "Parquet"), self.file.open() as handle:
+            footer = self.footer or (pq.read_metadata(handle) if coded else None)
             reader = pq.ParquetFile(
                 handle,
-                metadata=self.metadata,
-                read_dictionary=self.coded,
+                metadata=footer,
+                read_dictionary=[name for name in coded if not self._is_delta(footer, name)],
                 pre_buffer=False,
                 # Unbuffered, a row group's column is read whole, however large it is.
                 buffer_size=1 << 20 if self.rows > 4 * FRAME_ROWS else 0,
                 page_checksum_verification=True,
             )
-            for batch in reader.iter_batches(FRAME_ROWS, self.groups, columns=names, use_threads=False):
-                if batch.schema.names != names:
-                    batch = batch.select(names)
+            for batch in reader.iter_batches(FRAME_ROWS, self.numbers, columns, use_threads=False):
                 # polars trusts Arrow's text to be UTF-8, and nothing has checked that yet.
                 batch.validate(full=True)
                 rows += batch.num_rows
-                yield from_arrow(batch)
+                yield batch
             if rows != self.rows:
                 raise ValueError(f"row groups of {self.rows:,} rows hold {rows:,}")
 
+    def _is_delta(self, footer: pq.FileMetaData, name: str) -> bool:
+        """pyarrow cannot read text in the DELTA encodings as a dictionary."""
+        places = [place for place, leaf in enumerate(footer.schema.names) if leaf == name]
+        chunks = (footer.row_group(number).column(place) for number in self.numbers for place in places)
+        return any(encoding.startswith("DELTA") for chunk in chunks for encoding in chunk.encodings)
+
     def __getstate__(self) -> dict[str, object]:
         # The footer describes the whole file, and a worker can read it there.
-        return vars(replace(self, metadata=None))
+        return vars(replace(self, footer=None))
+
+
+@dataclass
+class ParquetTable:
+    """One file, or several small ones of one schema. `files` gives the name and the rows of each."""
+
+    name: str
+    columns: list[str]
+    schema: pa.Schema
+    files: list[tuple[str, int]]
+    parts: list[list[_RowGroups]]
+
+    @property
+    def categories(self) -> dict[str, pl.DataType]:
+        return arrow_categories(self.schema)
+
+    def pieces(self, kinds: Mapping[str, Kind]) -> list[Piece]:
+        with decoding(self.name, "Parquet"):
+            schema = arrow_types(pa.schema(map(self.schema.field, kinds)), self.name)
+        # Parquet's dictionary serves as ready-made codes, which saves hashing each row's text.
+        coded = [name for name in kinds if kinds[name] == "label" and schema[name] == pl.String]
+        schema |= dict.fromkeys(coded, pl.Categorical())
+        return [Piece(_ParquetPart(groups, list(kinds), coded), schema) for groups in self.parts]
+
+
+def open_parquet(file: File) -> ParquetTable:
+    """Read a file's footer."""
+    with decoding(file.name, "Parquet"), file.open() as handle:
+        reader = pq.ParquetFile(handle, pre_buffer=False)
+        schema, footer = reader.schema_arrow.remove_metadata(), reader.metadata
+        sizes = [footer.row_group(number).num_rows for number in range(footer.num_row_groups)]
+        if sum(sizes) != footer.num_rows:
+            raise ValueError("its row groups do not add up to its rows")
+        columns, schema = _shared(schema.serialize().to_pybytes())
+    runs = list(_runs(enumerate(sizes)))
+    # The footers of thousands of small files are cheaper to read again than to hold.
+    parts = [[_RowGroups(file, numbers, rows, footer if runs[1:] else None)] for numbers, rows in runs]
+    return ParquetTable(file.name, columns, schema, [(file.name, sum(sizes))], parts)
+
+
+@lru_cache(64)
+def _shared(serialized: bytes) -> tuple[list[str], pa.Schema]:
+    """One copy of a schema and its names for all the files that have it."""
+    schema = pa.ipc.read_schema(pa.py_buffer(serialized))
+    return schema.names, schema
+
+
+def joined(tables: Sequence[ParquetTable]) -> Iterator[ParquetTable]:
+    """Files of one schema, with the small ones joined: a part costs a fixed time besides its rows."""
+    for run, _ in _runs((table, table.files[0][1]) for table in tables):
+        parts = [[groups for table in run for part in table.parts for groups in part]]
+        yield replace(run[0], files=[table.files[0] for table in run], parts=parts) if run[1:] else run[0]
+
+
+def _runs(sized: Iterable[tuple[T, int]]) -> Iterator[tuple[list[T], int]]:
+    """Consecutive items that together fill about one frame, each run with its rows."""
+    run: list[T] = []
+    total = 0
+    for item, rows in sized:
+        if run and total + rows > FRAME_ROWS:
+            yield run, total
+            run, total = [], 0
+        run.append(item)
+        total += rows
+    if run:
+        yield run, total
+
+
+@dataclass(frozen=True)
+class _ParquetPart:
+    groups: list[_RowGroups]
+    columns: list[str]
+    coded: list[str]
+
+    @property
+    def rows(self) -> int:
+        return sum(groups.rows for groups in self.groups)
+
+    def frames(self, columns: Sequence[str] | None = None) -> Iterator[pl.DataFrame]:
+        names = list(self.columns if columns is None else columns)
+        coded = [name for name in self.coded if name in names]
+        # The dictionaries of small files are not worth merging.
+        dictionaries = [] if self.groups[1:] else coded
+        batches: Iterable[pa.RecordBatch | pa.Table]
+        batches = (batch for groups in self.groups for batch in groups.batches(names, dictionaries))
+        if self.rows <= FRAME_ROWS:
+            batches = [pa.Table.from_batches(batches).combine_chunks()]
+        for frame in map(from_arrow, batches):
+            yield pl.DataFrame({n: frame[n].cast(pl.Categorical) if n in coded else frame[n] for n in names})

@@ -10,6 +10,7 @@ import polars as pl
 from mclog.errors import MclogError
 from mclog.wording import shown
 
+# What a column is read as. A "label" is a state or an action, and "raw" leaves the stored type alone.
 # A "kept" column is only copied: it is typed as a label is, its text is not coded, and a file may lack it.
 Kind = Literal["label", "id", "number", "flag", "time", "kept", "raw"]
 PART_ROWS = 250_000
@@ -42,11 +43,22 @@ class FramePart:
 
 @dataclass(frozen=True)
 class Piece:
-    """A part as it is stored. `untyped` names its text columns whose format has no types."""
+    """A part as it is stored. `untyped` names its columns that were parsed from a text format."""
 
     part: Part
     schema: Mapping[str, pl.DataType]
     untyped: frozenset[str] = frozenset()
+
+
+class Reader(Protocol):
+    """A file or query that can only be gone through from its start. `form` names its format in messages."""
+
+    name: str
+    form: str
+    columns: list[str]
+
+    def frames(self, kinds: Mapping[str, Kind]) -> Iterator[pl.DataFrame]:
+        """One pass over these columns, in frames of bounded size."""
 
 
 class Table(Protocol):
@@ -67,6 +79,8 @@ def decoding(name: str, form: str = "a table") -> Iterator[None]:
         raise
     except PermissionError as error:
         raise MclogError(f"{name}: permission to read it is denied.") from error
+    except MemoryError as error:
+        raise MclogError(f"{name}: memory ran out while reading it. Allow mclog more.") from error
     except (Exception, pl.exceptions.PanicException) as error:
         cause = shown((str(error).strip() or type(error).__name__).splitlines()[0].rstrip("."), 200)
         raise MclogError(

@@ -1,53 +1,71 @@
-"""Files with one JSON object on each line, each of which stands for one or more decisions."""
+"""Text files of records that each stand for one or more decisions, as RLlib and Vowpal Wabbit write."""
 
 import json
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import polars as pl
 import pyarrow as pa
 
 from mclog.errors import MclogError
-from mclog.io.dtypes import MAX_DEPTH, from_arrow, too_deep
-from mclog.io.files import File
+from mclog.io.dtypes import from_arrow, too_deep
+from mclog.io.files import File, named_format
 from mclog.io.lines import read_lines
+from mclog.io.parts import Kind
 from mclog.wording import shown
 
 Columns = dict[str, list[Any]]
 
+HEAD_BYTES = 1 << 16
 # Python's objects take about ten times the room of the text that they came from.
 _FRAME_TEXT_BYTES = 4_000_000
-_FLAT: list[tuple[set[type], type[pl.DataType]]] = [
-    ({bool}, pl.Boolean),
-    ({int}, pl.Int64),
-    ({int, float}, pl.Float64),
-    ({str}, pl.String),
-]
 
 
 class LineError(Exception):
-    """What is wrong with a line, worded to follow its file and number."""
+    """What is wrong with a record, worded to follow its file and the number of its line."""
+
+
+def has_key(file: File, key: bytes) -> bool:
+    """Whether a file starts as JSON with a key of this pattern. In a string, its quotes are escaped."""
+    if named_format(file.name) not in (None, "JSON Lines"):
+        return False
+    head = file.head(HEAD_BYTES)
+    return bool(re.match(rb"(\xef\xbb\xbf)?\s*[{[]", head) and re.search(rb"[{,]\s*(?:%s)" % key, head))
+
+
+def parse_json(line: bytes) -> Any:
+    try:
+        return json.loads(line)
+    except ValueError as error:
+        raise LineError(
+            f"is not a whole JSON value ({shown(error, 100)}). If the writer was cut off, remove that line."
+        ) from error
 
 
 class RecordReader:
-    """A subclass says in `decisions` what one line's object means."""
+    """A subclass says in `decisions` what one record means. The columns are those of the first record."""
 
-    form = "JSON"
-    # Whether a column of the first line must be on every line, or is null where it is not.
+    form: str
+    # Whether a column must be in every record, or is null where it is not.
     same_columns = True
 
     def __init__(self, file: File) -> None:
-        self.name, self._file = file.name, file
-        self.columns = next((list(rows) for _, _, rows in self._lines()), [])
+        self.name, self.file = file.name, file
+        self.columns = next((list(rows) for _, _, rows in self._decisions()), [])
 
-    def decisions(self, record: Any) -> Columns:
-        """Columns of equal length, `reward` among them. Raises LineError for a line that cannot be read."""
+    def records(self) -> Iterator[tuple[int, bytes]]:
+        """Each record's text, after the number of its first line."""
+        return read_lines(self.file)
+
+    def decisions(self, text: bytes) -> Columns:
+        """Columns of equal length, `reward` among them. Raises LineError for a record that cannot be read."""
         raise NotImplementedError
 
-    def frames(self, columns: Sequence[str]) -> Iterator[pl.DataFrame]:
-        held: Columns = {name: [] for name in columns}
+    def frames(self, kinds: Mapping[str, Kind]) -> Iterator[pl.DataFrame]:
+        held: Columns = {name: [] for name in kinds}
         first = held_bytes = number = 0
-        for number, size, rows in self._lines():
+        for number, size, rows in self._decisions():
             for name, cells in held.items():
                 if name not in rows and self.same_columns:
                     raise MclogError(
@@ -58,59 +76,32 @@ class RecordReader:
             first, held_bytes = first or number, held_bytes + size
             if held_bytes > _FRAME_TEXT_BYTES:
                 yield _frame(held, f"{self.name}, lines {first:,} to {number:,}")
-                held, first, held_bytes = {name: [] for name in columns}, 0, 0
+                held, first, held_bytes = {name: [] for name in kinds}, 0, 0
         if first:
             yield _frame(held, f"{self.name}, lines {first:,} to {number:,}")
 
-    def _lines(self) -> Iterator[tuple[int, int, Columns]]:
-        """The number, the bytes and the decisions of each line that has any."""
-        for number, line in read_lines(self._file):
-            place = f"{self.name}: line {number:,}"
+    def _decisions(self) -> Iterator[tuple[int, int, Columns]]:
+        """The line, the bytes and the decisions of each record that has any."""
+        for number, text in self.records():
             try:
-                rows = self.decisions(_parsed(line))
+                rows = self.decisions(text)
             except LineError as error:
-                raise MclogError(f"{place} {error}") from error
+                raise MclogError(f"{self.name}: line {number:,} {error}") from error
             except RecursionError as error:
-                raise too_deep(place) from error
+                raise too_deep(f"{self.name}: line {number:,}") from error
             if rows["reward"]:
-                yield number, len(line), rows
-
-
-def _parsed(line: bytes) -> Any:
-    try:
-        return json.loads(line)
-    except ValueError as error:
-        raise LineError(
-            f"is not a whole JSON value ({shown(error, 100)}). If the writer was cut off, remove that line."
-        ) from error
+                yield number, len(text), rows
 
 
 def _frame(columns: Columns, place: str) -> pl.DataFrame:
-    return pl.DataFrame({name: _series(cells, f"{place}: {shown(name)}") for name, cells in columns.items()})
-
-
-def _series(cells: list[Any], place: str) -> pl.Series:
-    types = set(map(type, cells)) - {type(None)}
-    try:
-        if not types:
-            return pl.Series(cells, dtype=pl.Null)
-        for allowed, dtype in _FLAT:
-            if types <= allowed:
-                return pl.Series(cells, dtype=dtype)
-        _limit_depth(cells, place)
-        # pyarrow looks at every item for the type; polars would take the first list's, and cut 0.5 to 0.
-        return from_arrow(pa.table({"cells": pa.array(cells)})).to_series()
-    except (pa.ArrowException, TypeError, OverflowError) as error:
-        raise MclogError(
-            f"{place} mixes kinds of value, or has a whole number of over 64 bits. Give it one type."
-        ) from error
-
-
-def _limit_depth(level: list[Any], place: str) -> None:
-    for _ in range(MAX_DEPTH + 1):
-        nested = (
-            item.values() if type(item) is dict else item for item in level if type(item) in (list, dict)
-        )
-        if not (level := [inner for items in nested for inner in items]):
-            return
-    raise too_deep(place)
+    arrays = {}
+    for name, cells in columns.items():
+        try:
+            # pyarrow looks at every item for the type; polars would take the first list's, and cut 0.5 to 0.
+            arrays[name] = pa.array(cells)
+        except (pa.ArrowException, TypeError, OverflowError) as error:
+            raise MclogError(
+                f"{place}: {shown(name)} mixes kinds of value, or has a whole number of over 64 bits. "
+                "Give it one type."
+            ) from error
+    return from_arrow(pa.table(arrays), place)

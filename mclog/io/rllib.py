@@ -2,9 +2,10 @@
 
 from typing import Any
 
+from mclog.errors import MclogError
 from mclog.io.files import File
-from mclog.io.records import Columns, LineError, RecordReader
-from mclog.io.staging import Reader
+from mclog.io.parts import Reader
+from mclog.io.records import Columns, LineError, RecordReader, has_key, parse_json
 from mclog.wording import listed, shown
 
 _NAMES = {
@@ -21,8 +22,21 @@ _NAMES = {
 _ONE_AGENT = "mclog evaluates one agent's decisions: write each agent's steps to a log of its own."
 
 
+def recognises(files: list[File]) -> bool:
+    return has_key(files[0], rb'"type"\s*:\s*"(Sample|MultiAgent)Batch"|"eps_id"\s*:\s*\[')
+
+
 def readers(files: list[File]) -> list[Reader]:
     return [_Batches(file) for file in files]
+
+
+def refuse_unreadable(columns: list[str], name: str) -> None:
+    """Raise if these are the columns of a table that only RLlib can read."""
+    if columns == ["item"]:
+        raise MclogError(
+            f"{name} has one column, item, as when RLlib writes each episode as a serialised object. "
+            "Record it again with config.offline_data(output_write_episodes=False), which writes columns."
+        )
 
 
 class _Batches(RecordReader):
@@ -30,8 +44,8 @@ class _Batches(RecordReader):
     _policy: str | None = None
     _agent: object = None
 
-    def decisions(self, record: Any) -> Columns:
-        batch = self._only_policy(record)
+    def decisions(self, text: bytes) -> Columns:
+        batch = self._only_policy(parse_json(text))
         if not isinstance(batch, dict) or not isinstance(batch.get("rewards"), list):
             raise LineError("is not an RLlib batch: it has no list of rewards.")
         steps = len(batch["rewards"])

@@ -1,37 +1,43 @@
-"""Opens whatever the user calls a table: files, folders, globs, URLs and frames."""
+"""Opens whatever the user calls a table: files, folders, globs, URLs, frames and other tools' logs."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack
-from itertools import repeat
-from typing import Self
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import Self, cast
 
 import polars as pl
 
-from mclog.errors import MclogError
-from mclog.io.files import FORMATS, File, find_files, named_format, path_names, without_query
-from mclog.io.frames import StreamTable, frame_table
-from mclog.io.parquet import ParquetTable
-from mclog.io.parts import PART_ROWS, Kind, Part, Table, decoding
+from mclog.errors import MclogError, UsageError
+from mclog.io import minari, rllib, vw
+from mclog.io.arrays import FlatArrays
+from mclog.io.dtypes import as_labels
+from mclog.io.files import FORMATS, File, find_files, for_each_file, named_format, path_names, without_query
+from mclog.io.frames import dataset_paths, frame_table
+from mclog.io.ipc import IpcReader
+from mclog.io.parquet import ParquetTable, joined, open_parquet
+from mclog.io.parts import PART_ROWS, Kind, Part, Piece, Reader, Table, decoding
 from mclog.io.selection import Partition, Selection, folded, inert, select
 from mclog.io.spill import Spill, Staged
-from mclog.pool import Pool
-from mclog.wording import counted, listed
+from mclog.wording import counted, listed, shown
 
-__all__ = ["PART_ROWS", "Kind", "Part", "Selection", "Source", "frames_source", "open_source", "read_table"]
+__all__ = ["PART_ROWS", "Kind", "Part", "Selection", "Source", "open_source", "read_table"]
 
+# Each module says whether it `recognises` some files, and makes `readers` that give one row a decision.
+TOOLS = {"rllib": rllib, "minari": minari, "vw": vw}
 _MAGIC = {
     b"PAR1": "Parquet",
     b"ARROW1": "Arrow IPC",
     b"\xff\xff\xff\xff": "Arrow IPC",
     b"PK\x03\x04": "an Excel workbook",
+    b"\x89HDF": "HDF5",
     b"{": "JSON Lines",
 }
 _UNREAD = {
     b"ORC": "an ORC file",
     b"Obj\x01": "an Avro file",
     b"\xd0\xcf\x11\xe0": "an old or encrypted Excel workbook",
-    b"\x89HDF": "an HDF5 file",
-    b"\x93NUMPY": "a numpy array",
+    b"\x93NUMPY": "one numpy array, with no name",
     b"SQLite format": "a database",
     b"\xfd7zXZ": "compressed with xz",
     b"\x80\x04": "a pickle, which could run code",
@@ -44,7 +50,12 @@ class Source:
     """Tables that are read as one. Leaving its `with` block removes any temporary files."""
 
     def __init__(
-        self, name: str, paths: Sequence[str], tables: Sequence[tuple[Table, Partition]], spill: Spill
+        self,
+        name: str,
+        paths: Sequence[str],
+        tables: Sequence[tuple[Table, Partition]],
+        spill: Spill,
+        categories: Mapping[str, pl.DataType],
     ) -> None:
         self.name, self.paths, self._tables, self._spill = name, list(paths), tables, spill
         # A column that only later files have is listed too: choosing it is an error, not a silent loss.
@@ -55,46 +66,77 @@ class Source:
                 if folded(column) not in known:
                     spellings.setdefault(folded(column), []).append(column)
         self.columns = [inert(column) for columns in spellings.values() for column in columns]
+        # The columns that the source declares categorical, as a model that was fitted on it expects them.
+        self.categories: dict[str, pl.DataType] = dict(categories)
         if not any(table.columns for table, _ in tables):
             raise MclogError(f"{name} is empty.")
 
     def select(self, kinds: Mapping[str, Kind]) -> Selection:
-        """These columns, each read as its kind. A source with no rows is an error."""
-        return select(self.name, self._tables, kinds)
+        """These columns, each read as its kind. A part may span files. A source with no rows is an error."""
+        tables = list(self._joined(set(map(folded, kinds))))
+        selection = select(self.name, tables, kinds)
+        sizes = zip(tables, selection.files, strict=True)
+        files = [file for (table, _), own in sizes for file in getattr(table, "files", [own])]
+        labels = [
+            name
+            for name, dtype in selection.schema.items()
+            if kinds[name] in ("label", "id") and (dtype.is_nested() or dtype.is_temporal())
+        ]
+        parts = [_LabelledPart(part, labels, self.name) if labels else part for part in selection.parts]
+        return replace(selection, files=files, parts=parts)
 
-    def close(self) -> None:
-        self._spill.close()
+    def _joined(self, asked: set[str]) -> Iterator[tuple[Table, Partition]]:
+        """The tables, with small Parquet files joined where nothing that is asked for tells them apart."""
+
+        def likeness(entry: tuple[Table, Partition]) -> tuple[object, Partition]:
+            table, partition = entry
+            schema = id(table.schema) if isinstance(table, ParquetTable) else None
+            return schema, {key: value for key, value in partition.items() if folded(key) in asked}
+
+        for (schema, partition), alike in groupby(self._tables, likeness):
+            tables = [table for table, _ in alike]
+            for table in joined(cast(list[ParquetTable], tables)) if schema else tables:
+                yield table, partition
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.close()
+        self._spill.close()
 
 
-def open_source(source: object) -> Source:
-    """A path or a list of them (files, folders, globs, s3:// URLs), or a polars, pandas or Arrow table."""
+@dataclass(frozen=True)
+class _LabelledPart:
+    part: Part
+    labels: list[str]
+    source: str
+
+    @property
+    def rows(self) -> int:
+        return self.part.rows
+
+    def frames(self, columns: Sequence[str] | None = None) -> Iterator[pl.DataFrame]:
+        for frame in self.part.frames(columns):
+            yield pl.DataFrame([as_labels(c, self.source) if c.name in self.labels else c for c in frame])
+
+
+def open_source(source: object, format: str | None = None) -> Source:
+    """A path or a list of them (files, folders, globs, s3:// URLs), or a polars, pandas or Arrow table.
+
+    `format` names the tool in TOOLS that wrote the files, where their content does not show it.
+    """
+    if format is not None and format not in TOOLS:
+        raise UsageError(f"--format must be one of {listed(TOOLS)}, not {shown(format)}.")
+    names = path_names(source)
+    if format and names is None:
+        raise UsageError("--format is for files and folders. A frame is read as the table that it is.")
     with ExitStack() as on_error:
         spill = on_error.enter_context(Spill())
-        names = path_names(source)
         if names is None:
             table = frame_table(source, spill)
-            opened = Source(table.name, [], [(table, {})], spill)
+            opened = Source(table.name, dataset_paths(source), [(Staged(table), {})], spill, table.categories)
         else:
-            files = find_files(names)
-            forms = [_format(file) for file in files]
-            _refuse_mixture(names, files, forms)
-            tables = list(zip(_tables(files, forms, spill), (f.partition for f in files), strict=True))
-            opened = Source(source_name(names, files), [file.name for file in files], tables, spill)
-        on_error.pop_all()
-    return opened
-
-
-def frames_source(name: str, paths: Sequence[str], frames: Iterable[pl.DataFrame]) -> Source:
-    """A source made of frames, which are read through at once. Their types may differ as files' may."""
-    with ExitStack() as on_error:
-        spill = on_error.enter_context(Spill())
-        opened = Source(name, paths, [(StreamTable(name, frames, spill), {})], spill)
+            opened = _open_files(names, format, spill)
         on_error.pop_all()
     return opened
 
@@ -108,22 +150,44 @@ def read_table(source: object, kinds: Mapping[str, Kind] | None = None) -> pl.Da
     return frame.cast({pl.Categorical: pl.String}).rechunk()
 
 
-def source_name(names: Sequence[str], files: Sequence[File]) -> str:
-    """What messages call the files that were found under these names."""
-    if len(files) == 1:
-        return files[0].name
-    if len(names) == 1:
-        return f"{without_query(names[0])} ({counted(len(files), 'file')})"
-    return f"{files[0].name} and {counted(len(files) - 1, 'other file')}"
+def _open_files(names: list[str], format: str | None, spill: Spill) -> Source:
+    files = find_files(names)
+    tables: list[tuple[Table, Partition]]
+    if tool := format or detect_tool(files):
+        tables = [(Staged(_ReaderTable(reader, spill)), {}) for reader in TOOLS[tool].readers(files)]
+    else:
+        forms = dict(zip((file.path for file in files), for_each_file(_format, files), strict=True))
+        _refuse_mixture(names, files, forms)
+        tables = for_each_file(lambda file: (_table(file, forms[file.path], spill), file.partition), files)
+    if len(tables) == 1:
+        name = tables[0][0].name
+    elif len(names) == 1:
+        name = f"{without_query(names[0])} ({counted(len(files), 'file')})"
+    else:
+        name = f"{files[0].name} and {counted(len(files) - 1, 'other file')}"
+    return Source(name, [file.name for file in files], tables, spill, getattr(tables[0][0], "categories", {}))
+
+
+def detect_tool(files: list[File]) -> str | None:
+    """The tool that wrote these files, by the start of the first. None for plain tables."""
+    filled = [file for file in files if file.size]
+    with suppress(MclogError):  # the table's reader meets the same trouble, and reports it
+        return next((name for name, tool in TOOLS.items() if filled and tool.recognises(filled)), None)
+    return None
 
 
 def _format(file: File) -> str | None:
     """By its first bytes, or else its extension. None for other text, which may yet be CSV."""
     named = named_format(file.name)
-    if named == "Parquet":
+    if named in ("Parquet", "npz"):
         return named
-    with decoding(file.name), file.stream() as stream:
-        start = stream.read(32)
+    start = file.head(32)
+    if start[8:12] == b"DUCK" and b"\0" in start:
+        raise MclogError(
+            f"{file.name} is a DuckDB database, which may hold many tables. In Python, pass a query: "
+            f"""mclog.estimate(duckdb.connect({file.name!r}).sql("FROM my_log")). """
+            "Or export one in DuckDB: COPY my_log TO 'log.parquet'."
+        )
     for magic, what in _UNREAD.items():
         if start.startswith(magic) and not (named == "CSV" and magic == b"ORC"):
             raise MclogError(f"{file.name} is {what}. mclog reads {listed(FORMATS)}.")
@@ -131,10 +195,10 @@ def _format(file: File) -> str | None:
     return named if named == "CSV" and start.startswith((b"{", b"PAR1,")) else found
 
 
-def _refuse_mixture(names: Sequence[str], files: Sequence[File], forms: Sequence[str | None]) -> None:
+def _refuse_mixture(names: Sequence[str], files: Sequence[File], forms: Mapping[str, str | None]) -> None:
     """Among files that the user did not name one by one, another format is a copy, a result or a stray."""
     given = set(map(without_query, names))
-    found = {form: f for f, form in zip(files, forms, strict=True) if f.size and f.name not in given}
+    found = {forms[file.path]: file for file in files if file.size and file.name not in given}
     if len(found) > 1:
         kinds = " and ".join(f"{file.name} ({form or 'no known format'})" for form, file in found.items())
         raise MclogError(
@@ -143,24 +207,14 @@ def _refuse_mixture(names: Sequence[str], files: Sequence[File], forms: Sequence
         )
 
 
-def _tables(files: Sequence[File], forms: Sequence[str | None], spill: Spill) -> list[Table]:
-    """Remote files are opened many at a time, as that is mostly waiting."""
-    if not files[0].name.startswith("s3://"):
-        return list(map(_table, files, forms, repeat(spill)))
-    with Pool(32) as pool:
-        return list(pool.map(_table, files, forms, repeat(spill)))
-
-
 def _table(file: File, form: str | None, spill: Spill) -> Table:
     if file.size == 0 and form not in (None, "CSV", "JSON Lines"):
         raise MclogError(f"{file.name} is empty (0 bytes). Write or copy it again, or remove it.")
     if form == "Parquet":
-        return ParquetTable(file)
-    # The other readers are imported when needed, to keep the usual start short.
-    if form == "Arrow IPC":
-        from mclog.io.ipc import IpcTable
-
-        return Staged(IpcTable(file, spill))
+        return open_parquet(file)
+    if form in ("Arrow IPC", "HDF5", "npz"):
+        return Staged(_ReaderTable(IpcReader(file) if form == "Arrow IPC" else FlatArrays(file, form), spill))
+    # The readers of text are imported when needed, to keep the usual start short.
     if form == "JSON Lines":
         from mclog.io.jsonl import JsonLinesTable
 
@@ -172,3 +226,14 @@ def _table(file: File, form: str | None, spill: Spill) -> Table:
     from mclog.io.delimited import DelimitedTable
 
     return Staged(DelimitedTable(file, spill))
+
+
+class _ReaderTable:
+    """Decodes the columns that are asked for into the spill, from where they can be read in any order."""
+
+    def __init__(self, reader: Reader, spill: Spill) -> None:
+        self.name, self.columns, self._reader, self._spill = reader.name, reader.columns, reader, spill
+
+    def pieces(self, kinds: Mapping[str, Kind]) -> list[Piece]:
+        with decoding(self.name, self._reader.form):
+            return self._spill.stage(self._reader.frames(kinds))

@@ -1,16 +1,16 @@
-"""Writing a Parquet file piece by piece, in bounded memory."""
+"""Writing a table piece by piece, in bounded memory."""
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
-from os import PathLike
+from functools import cache
 from pathlib import Path
 
 import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from mclog.io.output import whole_file
+from mclog.io.output import WRITERS, StrPath, whole_file, write_tables
 from mclog.pool import Pool
 
 # A row group is closed at whichever it reaches first.
@@ -19,8 +19,31 @@ GROUP_BYTES = 64_000_000
 
 
 @contextmanager
+def table_stream(path: StrPath) -> Iterator[Callable[[pl.DataFrame], object]]:
+    """As `parquet_stream`, in the format of any table's extension. Only a workbook is gathered in memory."""
+    suffix = Path(path).suffix.lower()
+    if suffix == ".parquet":
+        with parquet_stream(path) as append:
+            yield append
+    elif suffix == ".xlsx":
+        frames: list[pl.DataFrame] = []
+        yield frames.append
+        write_tables({path: pl.concat(frames)})
+    else:
+        with whole_file(path) as draft, draft.open("wb") as file, ExitStack() as stack:
+            open_ipc = cache(lambda schema: stack.enter_context(pa.ipc.new_file(file, schema)))
+
+            def append_ipc(frame: pl.DataFrame) -> None:
+                # A file has one dictionary for each column, which later pieces could not change.
+                table = frame.cast({pl.Categorical: pl.String}).to_arrow()
+                open_ipc(table.schema).write_table(table)
+
+            yield append_ipc if suffix == ".arrow" else lambda frame: WRITERS[suffix](frame, file)
+
+
+@contextmanager
 def parquet_stream(
-    path: str | PathLike[str], *, arrow_types: bool = True
+    path: StrPath, *, arrow_types: bool = True
 ) -> Iterator[Callable[[pl.DataFrame | pa.Table], None]]:
     """Yield a function that appends rows to `path`, which appears whole when the block ends, or not at all.
 

@@ -1,15 +1,18 @@
-"""Vowpal Wabbit's dsjson: each line is one contextual-bandit event, and so one episode of one step."""
+"""Vowpal Wabbit's contextual-bandit logs, as JSON or as text. Each event is an episode of one step."""
 
 import math
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
 import polars as pl
 
-from mclog.io.files import File
-from mclog.io.records import Columns, LineError, RecordReader
-from mclog.io.staging import Reader
+from mclog.io.files import File, named_format
+from mclog.io.lines import read_lines
+from mclog.io.parts import Kind, Reader
+from mclog.io.records import HEAD_BYTES, Columns, LineError, RecordReader, has_key, parse_json
 from mclog.wording import shown
 
 _KEEP_EVENTS = (
@@ -18,6 +21,146 @@ _KEEP_EVENTS = (
 )
 # Events carry no usable number, so each file counts its own from a multiple of this.
 _EVENTS_A_FILE = 10**12
+_LABEL_KEY = rb'(?i:"(_label_(cost|probability|action|ca)|_outcomes)"\s*:|"_label"\s*:\s*\{)'
+_NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
+_TEXT_LABEL = r"[^\s:|]+:[-+.\deE]+:(0?\.\d+|[01]\.?0*|[.\d]+[eE]-\d+)(?=[\s|])"
+
+
+def recognises(files: list[File]) -> bool:
+    return has_key(files[0], _LABEL_KEY) or _is_text(files[0])
+
+
+def readers(files: list[File]) -> list[Reader]:
+    sampling = _Sampling()
+    return [
+        _JsonEvents(file, start, sampling) if _is_json(file) else _TextEvents(file, start)
+        for start, file in zip(count(0, _EVENTS_A_FILE), files, strict=False)
+    ]
+
+
+def _head(file: File) -> str:
+    return file.head(HEAD_BYTES).decode("utf-8-sig", "replace").lstrip()
+
+
+def _is_json(file: File) -> bool:
+    return _head(file)[:1] in "{["
+
+
+def _is_text(file: File) -> bool:
+    """It starts with no header, and some line has a label action:cost:probability before its features."""
+    head = "" if named_format(file.name) else _head(file)
+    starts = re.match(rf"(\S+ +)?\||(ccb |slates )?shared\b|[^|\n]*{_TEXT_LABEL}", head)
+    return bool(starts and re.search(rf"^([^|\n]* )?{_TEXT_LABEL}[^|\n]*\|", head, re.M))
+
+
+class _Events(RecordReader):
+    """A subclass says in `event` what one record holds."""
+
+    same_columns = False
+
+    def __init__(self, file: File, first_episode: int) -> None:
+        self._first_episode = self._episode = first_episode
+        self._kinds: Mapping[str, Kind] = {}
+        self._with_features = True
+        super().__init__(file)
+
+    def event(self, text: bytes) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def frames(self, kinds: Mapping[str, Kind]) -> Iterator[pl.DataFrame]:
+        self._episode, self._kinds = self._first_episode, kinds
+        self._with_features = any(name.startswith("c.") for name in kinds)
+        return super().frames(kinds)
+
+    def decisions(self, text: bytes) -> Columns:
+        row = {"episode": self._episode, "step": 0} | self.event(text)
+        self._episode += 1
+        return {name: [value] for name, value in row.items() if value is not None}
+
+
+def _outcome(action: object, cost: float, probability: float) -> dict[str, Any]:
+    return {"action": action, "reward": 0.0 - cost, "behavior_prob": probability, "terminated": True}
+
+
+class _TextEvents(_Events):
+    """`cb` has a line for each event. `cb_adf` has one for each action, and an empty one between events."""
+
+    form = "Vowpal Wabbit's text"
+
+    def __init__(self, file: File, first_episode: int) -> None:
+        self._is_adf = any(not _label_words(line)[0] for line in _head(file).splitlines() if "|" in line)
+        # In cb, a line may list the actions that were open to it. One that does not had all of them.
+        lines = () if self._is_adf else (_label_words(line.decode()) for _, line in read_lines(file))
+        lists = {(*(label.split(":")[0] for label in labels), *others) for labels, others in lines}
+        every = sorted({_action(word) for words in lists for word in words}, key=str)
+        self._every_action = every if any(words[1:] for words in lists) else None
+        super().__init__(file, first_episode)
+
+    def records(self) -> Iterator[tuple[int, bytes]]:
+        first, lines = 0, list[bytes]()
+        for number, line in read_lines(self.file):
+            if lines and (not self._is_adf or number > first + len(lines)):
+                yield first, b"\n".join(lines)
+                lines = []
+            first = first if lines else number
+            lines.append(line)
+        if lines:
+            yield first, b"\n".join(lines)
+
+    def event(self, text: bytes) -> dict[str, Any]:
+        lines = text.decode().split("\n")
+        if lines[0].split()[0] in ("ccb", "slates", "ca"):
+            raise LineError("starts a CCB, slates or continuous event, and mclog reads one action of a list.")
+        is_shared = self._is_adf and _label_words(lines[0])[1] == ["shared"]
+        context = lines[0].partition("|")[2] if is_shared or not self._is_adf else None
+        candidates = lines[1:] if is_shared else lines
+        labels = [(place, word) for place, line in enumerate(candidates, 1) for word in _label_words(line)[0]]
+        if len(labels) != 1 or any("shared" in _label_words(line)[1] for line in candidates):
+            raise LineError(
+                f"starts an event with {len(labels)} labels action:cost:probability, or a misplaced "
+                "shared line. In cb, every line needs one label. In cb_adf, one line of each event has it, "
+                "and an empty line ends the event."
+            )
+        place, label = labels[0]
+        try:
+            name, cost, probability = label.split(":")
+            row = _outcome(place if self._is_adf else _action(name), float(cost), float(probability))
+        except ValueError:
+            raise LineError(f"has the label {shown(label)}, which is not action:cost:probability.") from None
+        if self._is_adf:
+            row["available"] = list(range(1, len(candidates) + 1))
+        else:
+            others = list(map(_action, _label_words(lines[0])[1]))
+            row["available"] = sorted({row["action"], *others}, key=str) if others else self._every_action
+        if context is not None:
+            row["state"] = " ".join(context.split())
+            row |= _text_features(context) if self._with_features else {}
+        return row
+
+
+def _label_words(line: str) -> tuple[list[str], list[str]]:
+    """Of the words before a line's features: the labels, and the others. A tag is neither."""
+    before = line.partition("|")[0]
+    words = before.split()
+    is_tag = words and (words[-1].startswith("'") or ("|" in line and not before[-1].isspace()))
+    if is_tag and not re.fullmatch(rf"shared |{_TEXT_LABEL} ", words[-1] + " "):
+        words.pop()
+    return [word for word in words if ":" in word], [word for word in words if ":" not in word]
+
+
+def _action(word: str) -> int | str:
+    return int(word) if word.isdecimal() else word
+
+
+def _text_features(context: str) -> dict[str, Any]:
+    """`|User city=Oslo age:30` gives c.User.city and c.User.age."""
+    features: dict[str, Any] = {}
+    for section in context.split("|"):
+        namespace, _, words = section.replace("\t", " ").partition(" ")
+        for name, sign, value in re.findall(r"([^\s:=]+)([:=])(\S+)", words):
+            path = ".".join(filter(None, ("c", namespace.partition(":")[0], name)))
+            features[path] = float(value) if sign == ":" and re.fullmatch(_NUMBER, value) else value
+    return features
 
 
 @dataclass
@@ -27,48 +170,45 @@ class _Sampling:
     pdrop: float | None = None
 
 
-def readers(files: list[File]) -> list[Reader]:
-    sampling = _Sampling()
-    return [_Events(file, position * _EVENTS_A_FILE, sampling) for position, file in enumerate(files)]
-
-
-class _Events(RecordReader):
-    form = "Vowpal Wabbit's dsjson"
-    same_columns = False
+class _JsonEvents(_Events):
+    form = "Vowpal Wabbit's JSON"
 
     def __init__(self, file: File, first_episode: int, sampling: _Sampling) -> None:
-        self._first_episode, self._sampling = first_episode, sampling
-        self._episode, self._with_context = first_episode, True
-        super().__init__(file)
+        self._sampling = sampling
+        super().__init__(file, first_episode)
 
-    def frames(self, columns: Sequence[str]) -> Iterator[pl.DataFrame]:
-        self._episode = self._first_episode
-        self._with_context = any(name.startswith("c.") for name in columns)
-        return super().frames(columns)
-
-    def decisions(self, record: Any) -> Columns:
-        _refuse_other_lines(record)
-        action = record.get("_label_Action", _number(record, "_labelIndex", 0) + 1)
-        if type(action) is not int or action < 1 or record.get("_labelIndex", action - 1) != action - 1:
+    def event(self, text: bytes) -> dict[str, Any]:
+        event = _labelled_event(parse_json(text))
+        action = event.get("_label_action", _number(event, "_labelindex", 0) + 1)
+        if type(action) is not int or action < 1 or event.get("_labelindex", action - 1) != action - 1:
             raise LineError(
-                f"has _label_Action {shown(action)} and _labelIndex {shown(record.get('_labelIndex'))}. "
+                f"has _label_Action {shown(action)} and _labelIndex {shown(event.get('_labelindex'))}. "
                 "They must name one action, the first counting from 1 and the second from 0."
             )
-        row = {
-            "episode": self._episode,
-            "step": 0,
-            "action": action,
-            "reward": 0.0 - _number(record, "_label_cost"),
-            "behavior_prob": _probability(record, action, self._pdrop(record)),
-            "terminated": True,
-        }
-        context = record["c"] if isinstance(record.get("c"), dict) else {}
-        optional = {"event_id": record.get("EventId"), "action_id": _action_id(context, action)}
-        row |= {name: value for name, value in optional.items() if value is not None}
-        if self._with_context:
-            row |= _features(context, "c")
-        self._episode += 1
-        return {name: [value] for name, value in row.items()}
+        row = _outcome(action, self._cost(event), _probability(event, action, self._pdrop(event)))
+        # dsjson keeps the features under c, and the plain JSON format beside the label.
+        own = {key: value for key, value in event.items() if key == "_multi" or not key.startswith("_")}
+        context = event["c"] if isinstance(event.get("c"), dict) else own if "_multi" in event else {}
+        candidates = context["_multi"] if isinstance(context.get("_multi"), list) else []
+        ids = list(map(_candidate_id, candidates))
+        row |= {"event_id": event.get("EventId"), "action_id": ids[action - 1] if ids[action - 1 :] else None}
+        if self._kinds.get("action_id") == "label" != self._kinds.get("action"):  # --action action_id
+            row["available"] = ids
+        else:
+            row["available"] = list(range(1, len(ids) + 1)) or event.get("a")
+        return row | (_json_features(context, "c") if self._with_features else {})
+
+    def _cost(self, event: dict[str, Any]) -> float:
+        """In apprentice mode, the label's cost only says whether the model copied the application."""
+        cost = _number(event, "_label_cost")
+        observed = _number(event, "_original_label_cost", cost)
+        if "behavior_prob" in self._kinds and not math.isclose(cost, observed, rel_tol=1e-5):
+            raise LineError(
+                f"has _label_cost {shown(cost)} but _original_label_cost {shown(observed)}, as in apprentice "
+                "mode. The logged action was then not the one carried out, so the log shows the value of the "
+                "application's own choices and of no target. Use `mclog estimate` with no --target."
+            )
+        return observed
 
     def _pdrop(self, event: dict[str, Any]) -> float:
         """Dropping every event with one probability leaves a fair sample, and changes no estimate."""
@@ -86,23 +226,28 @@ class _Events(RecordReader):
         return pdrop
 
 
-def _refuse_other_lines(record: Any) -> None:
+def _labelled_event(record: Any) -> dict[str, Any]:
+    """The event with its label's keys in lower case, as Vowpal Wabbit takes any. Other lines are refused."""
     if not isinstance(record, dict):
         raise LineError(f"is not an event, and may be a checkpoint. {_KEEP_EVENTS}")
-    if "_outcomes" in record:
+    if isinstance(record.get("_label"), dict):
+        record |= {f"_label_{key}": value for key, value in record["_label"].items()}
+    event = {key.lower() if key.startswith("_label") else key: value for key, value in record.items()}
+    if "_outcomes" in event:
         raise LineError("has _outcomes: it fills several slots (CCB or slates), and mclog reads one action.")
-    if "_label_ca" in record:
+    if "_label_ca" in event:
         raise LineError(
             "has a continuous action (_label_ca). Make a table of its action, cost and pdf_value, "
             "and use --bandit --cost cost --behavior-prob pdf_value --density."
         )
-    if record.get("_skipLearn"):
+    if event.get("_skipLearn"):
         raise LineError(f"has _skipLearn: its action was chosen but never carried out. {_KEEP_EVENTS}")
-    if "_label_cost" not in record:
-        what = "a reward that was joined to no event" if "RewardValue" in record else "not a labelled event"
+    if "_label_cost" not in event:
+        what = "a reward that was joined to no event" if "RewardValue" in event else "not a labelled event"
         raise LineError(f"has no _label_cost: it is {what}. {_KEEP_EVENTS}")
-    if "_label_Action" not in record and "_labelIndex" not in record:
+    if "_label_action" not in event and "_labelindex" not in event:
         raise LineError("has neither _label_Action nor _labelIndex. Remove that line.")
+    return event
 
 
 def _number(event: dict[str, Any], key: str, default: float | None = None) -> float:
@@ -129,16 +274,15 @@ def _probability(event: dict[str, Any], action: int, pdrop: float) -> float:
     return label
 
 
-def _action_id(context: dict[str, Any], action: int) -> object:
-    """The chosen candidate's own name. Its place in the list may mean another item in the next event."""
+def _candidate_id(candidate: Any) -> object:
+    """A candidate's own name. Its place in the list may mean another item in the next event."""
     try:
-        chosen = context["_multi"][action - 1]
-        return chosen["_tag"] if "_tag" in chosen else chosen["i"]["id"]
+        return candidate["_tag"] if "_tag" in candidate else candidate["i"]["id"]
     except (LookupError, TypeError):
         return None
 
 
-def _features(value: Any, path: str) -> dict[str, Any]:
+def _json_features(value: Any, path: str) -> dict[str, Any]:
     """The shared context's features under dotted names. A namespace may be a list of objects."""
     if isinstance(value, dict):
         inner = [(item, f"{path}.{key}") for key, item in value.items() if key != "_multi"]
@@ -146,4 +290,4 @@ def _features(value: Any, path: str) -> dict[str, Any]:
         inner = [(item, path) for item in value]
     else:
         return {path: value}
-    return {name: leaf for item, below in inner for name, leaf in _features(item, below).items()}
+    return {name: leaf for item, below in inner for name, leaf in _json_features(item, below).items()}

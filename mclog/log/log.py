@@ -12,7 +12,7 @@ import polars as pl
 
 from mclog.compiled import expect_rows
 from mclog.errors import MclogError, UsageError
-from mclog.io.foreign import detect_format, open_foreign, refuse_unreadable
+from mclog.io.rllib import refuse_unreadable
 from mclog.io.source import Source, open_source
 from mclog.log.bins import Edges, find_edges, requested, split_name
 from mclog.log.codes import with_plain_text
@@ -144,8 +144,7 @@ def open_log(source: object, reading: Reading, scheduler: object = None) -> Iter
     """Open files or a frame as a log, whose passes run on this machine or on a Dask `scheduler`."""
     refuse_fork()
     reading = checked_reading(reading)
-    format = reading.get("format") or detect_format(source)
-    with open_foreign(source, format) if format else open_source(source) as table:
+    with open_source(source, reading.get("format")) as table:
         if scheduler is None:
             yield Log(table, reading, Threads())
         else:

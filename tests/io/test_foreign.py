@@ -14,9 +14,16 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import mclog
 from mclog.errors import MclogError, UsageError
-from mclog.io import minari, records
-from mclog.io.foreign import detect_format, open_foreign, refuse_unreadable
+from mclog.io import records
+from mclog.io.files import find_files
+from mclog.io.rllib import refuse_unreadable
+from mclog.io.source import detect_tool, open_source
+
+
+def detect_format(source):
+    return detect_tool(find_files(list(map(str, source if isinstance(source, list) else [source]))))
 
 
 def read(source, form, *columns):
@@ -25,7 +32,7 @@ def read(source, form, *columns):
 
 
 def read_as(source, form, *columns):
-    with open_foreign(source, form) as opened:
+    with open_source(source, form) as opened:
         selection = opened.select(dict.fromkeys(columns or opened.columns, "raw"))
         return pl.concat(frame for part in selection.parts for frame in part.frames())
 
@@ -92,7 +99,7 @@ def test_rllib_dict_observations_become_a_struct(tmp_path):
         ([FIRST, SECOND | {"actions": [0, 1]}], "line 2 has 1 rewards but 2 of actions"),
         ([FIRST, SECOND | {"obs": "packed"}], "line 2 has no readable state"),
         ([FIRST, SECOND | {"actions": ["left"]}], "lines 1 to 2: action mixes kinds"),
-        ([FIRST, SECOND | {"obs": [json.loads("[" * 100 + "]" * 100)]}], "deeper than the limit"),
+        ([SECOND | {"obs": [json.loads("[" * 100 + "]" * 100)]}], "deeper than the limit"),
     ],
 )
 def test_rllib_refusals(tmp_path, batches, message):
@@ -123,6 +130,7 @@ def test_vw_events_are_episodes_of_one_step(tmp_path):
         "behavior_prob": [0.8, 0.2],
         "terminated": [True, True],
         "action_id": ["mate", "tea"],
+        "available": [[1, 2], [1, 2]],
         "c.User.city": ["Oslo", "Oslo"],
     }
 
@@ -156,6 +164,76 @@ def test_vw_pdrop_is_compared_across_files(tmp_path):
     lines(tmp_path / "a.json", EVENT | {"pdrop": 0.5})
     lines(tmp_path / "b.json", EVENT)
     with pytest.raises(MclogError, match=r"b\.json: line 1 has pdrop 0,"):
+        read(tmp_path, "vw")
+
+
+def test_vw_labels_in_any_case_and_form(tmp_path):
+    plain = {"_labelIndex": 1, "_label_Action": 2, "_label_Cost": 3, "_label_Probability": 0.25}
+    nested = {"_label": {"Action": 1, "Cost": -1, "Probability": 0.5}}
+    path = lines(tmp_path / "a.json", *[line | {"age": 5, "_multi": [{}, {}]} for line in (plain, nested)])
+    frame = read(path, "vw", "action", "reward", "behavior_prob", "available", "c.age")
+    assert frame.rows() == [(2, -3, 0.25, [1, 2], 5), (1, 1, 0.5, [1, 2], 5)]
+
+
+def test_vw_apprentice_logs_give_the_observed_cost_and_score_no_target(tmp_path):
+    events = [EVENT | {"_label_cost": cost, "_original_label_cost": -3} for cost in (-3, 0)]
+    assert mclog.estimate(lines(tmp_path / "a.json", *events)).behavior.value == 3
+    with pytest.raises(MclogError, match=r"line 2 .*apprentice mode"):
+        mclog.estimate(tmp_path / "a.json", target="uniform")
+
+
+CB = "2:-1:0.5 |User city=Oslo  age:30\n\n1 3:0.5:2.5e-1 'tag |User city=Rome\r\n2:0:1 tag| x\n"
+CB_ADF = """shared |User city=Oslo age:30
+|Item tea
+0:-1:0.5 |Item mate
+
+shared |User city=Rome
+a|Item tea
+|Item mate
+0:0.5:0.25 b|Item cocoa
+
+
+"""
+
+
+def test_vw_text_with_a_line_for_each_event(tmp_path):
+    (tmp_path / "train.dat").write_text(CB)
+    assert read(tmp_path, "vw").drop("episode", "step", "terminated").to_dict(as_series=False) == {
+        "action": [2, 3, 2],
+        "reward": [1, -0.5, 0],
+        "behavior_prob": [0.5, 0.25, 1],
+        "available": [[1, 2, 3], [1, 3], [1, 2, 3]],
+        "state": ["User city=Oslo age:30", "User city=Rome", "x"],
+        "c.User.city": ["Oslo", "Rome", None],
+        "c.User.age": [30, None, None],
+    }
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_vw_text_with_a_line_for_each_action(tmp_path, shared):
+    kept = [line for line in CB_ADF.splitlines() if shared or not line.startswith("shared")]
+    (tmp_path / "a.vw.gz").write_bytes(gzip.compress("\n".join(kept).encode()))
+    frame = read(tmp_path, "vw")
+    assert frame["action", "reward", "behavior_prob", "available"].rows() == [
+        (2, 1, 0.5, [1, 2]),
+        (3, -0.5, 0.25, [1, 2, 3]),
+    ]
+    assert ("c.User.city" in frame.columns) == shared
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (CB_ADF.replace("mate\n\n", "mate\n"), "line 1 starts an event with 2 labels"),
+        (CB_ADF.replace("0:0.5:0.25", ""), "line 5 starts an event with 0 labels"),
+        (CB + "1:2 | x", "line 5 has the label 1:2,"),
+        (CB + "1:2:0.5 2:0:0.5 | x", "line 5 starts an event with 2 labels"),
+        ("ccb shared | s\nccb action | a\nccb slot 0:1:0.5 | d", "line 1 starts a CCB"),
+    ],
+)
+def test_vw_text_refusals(tmp_path, text, message):
+    (tmp_path / "a.txt").write_text(text)
+    with pytest.raises(MclogError, match=f"a.txt: {message}"):
         read(tmp_path, "vw")
 
 
@@ -220,8 +298,7 @@ def data_set(folder, storage):
         ("parquet", "set/data/2/part-0.parquet", 2),
     ],
 )
-def test_minari_by_any_name_has_no_padded_step(tmp_path, monkeypatch, storage, named, steps):
-    monkeypatch.setattr(minari, "_FRAME_ROWS", 1 if named == "set" else 100)
+def test_minari_by_any_name_has_no_padded_step(tmp_path, storage, named, steps):
     data_set(tmp_path / "set", storage)
     frame = read(tmp_path / named, "minari", *MINARI_STEPS)
     assert frame.to_dict(as_series=False) == {name: cells[:steps] for name, cells in MINARI_STEPS.items()}
@@ -237,6 +314,15 @@ def test_minari_episode_without_its_last_row_is_refused(tmp_path):
     pq.write_table(pq.read_table(path).slice(0, 2), path)
     with pytest.raises(MclogError, match="cut off or out of order"):
         read(tmp_path, "minari")
+
+
+@pytest.mark.parametrize("storage", ["parquet", "arrow"])
+def test_minari_infos_from_numpy_are_lists_of_one(tmp_path, storage):
+    for path in data_set(tmp_path, storage).rglob(f"*.{storage}"):
+        rows = (pl.read_parquet if storage == "parquet" else pl.read_ipc)(path.read_bytes())
+        rows = rows.with_columns(infos=pl.struct(pl.concat_arr(pl.col("infos").struct["action_prob"])))
+        (rows.write_parquet if storage == "parquet" else rows.write_ipc)(path)
+    assert read(tmp_path, "minari")["behavior_prob"].to_list() == MINARI_STEPS["behavior_prob"]
 
 
 def replaced(folder, key, values):
@@ -278,7 +364,8 @@ def test_plain_tables_are_not_taken_for_other_formats(tmp_path):
     frame.write_parquet(tmp_path / "log.parquet")
     lines(tmp_path / "log.jsonl", {"eps_id": 1, "rewards": 1, "note": json.dumps(EVENT | BATCHES[0])})
     (tmp_path / "cut.parquet").write_bytes(b"PAR1")
-    for source in (frame, [], tmp_path / "absent", *tmp_path.iterdir()):
+    (tmp_path / "log.txt").write_text("at|reward\n10:30:01|1\n")
+    for source in tmp_path.iterdir():
         assert detect_format(source) is None
 
 
@@ -288,7 +375,7 @@ def test_a_format_needs_its_own_files(tmp_path):
         with pytest.raises(MclogError, match=r"a\.json"):
             read_as(path, form)
     with pytest.raises(UsageError, match="rllib, minari, vw"):
-        open_foreign(path, "d4rl")
+        open_source(path, "d4rl")
 
 
 def mutated(value, rng):

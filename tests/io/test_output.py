@@ -1,5 +1,6 @@
 """Output files: exact, harmless to open, and whole or absent."""
 
+import json
 import os
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from hypothesis import strategies as st
 from mclog.errors import MclogError, UsageError
 from mclog.io.output import TABLE_SUFFIXES, check_output, whole_file, write_tables
 from mclog.io.source import read_table
+from mclog.io.stream import table_stream
 
 FRAME = pl.DataFrame({"a": [1], "b": [2]})
 
@@ -41,6 +43,18 @@ def test_any_text_reads_back_the_same(tmp_path_factory, suffix, rows):
     assert read_table(path, {"a": "raw", "b": "raw"}).rows() == rows
 
 
+@pytest.mark.parametrize("suffix", TABLE_SUFFIXES)
+def test_a_table_written_in_pieces_is_whole_or_absent(tmp_path, suffix):
+    frame = pl.DataFrame({"n": [1, 2, 3], "s": pl.Series(["a", "=b", "c"], dtype=pl.Categorical)})
+    with table_stream(path := tmp_path / f"t{suffix}") as append:
+        for piece in (frame[:0], frame[:2], frame[2:]):
+            append(piece)
+    with pytest.raises(KeyboardInterrupt), table_stream(path) as append:
+        append(frame[:1])
+        raise KeyboardInterrupt
+    assert (read_table(path).rows(), list(tmp_path.iterdir())) == (frame.rows(), [path])
+
+
 def test_formulas_stay_text_and_nested_values_are_json(tmp_path):
     frame = pl.DataFrame({"s": ["=1+1", "-3"], "n": [-3, 1], "v": [{"x": [1]}, None]})
     write_tables({tmp_path / "t.csv": frame, tmp_path / "t.xlsx": frame})
@@ -48,6 +62,16 @@ def test_formulas_stay_text_and_nested_values_are_json(tmp_path):
     with zipfile.ZipFile(tmp_path / "t.xlsx") as book:
         assert b"<f>" not in book.read("xl/worksheets/sheet1.xml")
         assert b"<t>=1+1</t>" in book.read("xl/sharedStrings.xml")
+
+
+def test_nested_values_that_json_lacks_become_text(tmp_path):
+    maps = pl.Series([{7: b"\1"}], dtype=pl.Map(pl.Int64, pl.Binary))
+    write_tables({tmp_path / "t.jsonl": pl.DataFrame({"b": [[b"\xff"]], "m": maps, "f": [{"x": -1e999}]})})
+    assert json.loads((tmp_path / "t.jsonl").read_text()) == {
+        "b": ["ff"],
+        "m": {"7": "01"},
+        "f": {"x": "-inf"},
+    }
 
 
 def test_paths_that_are_refused(tmp_path):

@@ -1,25 +1,30 @@
 """Finding files, and reading several files or a frame as one table."""
 
+import json
 import os
 import pickle
 import subprocess
 import sys
 import tempfile
+from datetime import UTC, datetime
 from decimal import Decimal
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import polars as pl
 import pyarrow as pa
+import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 import pytest
 
+import mclog
 from mclog.errors import MclogError, UsageError
 from mclog.io import frames
 from mclog.io.files import without_query
 from mclog.io.output import write_tables
 from mclog.io.parts import FRAME_ROWS
-from mclog.io.source import frames_source, open_source, read_table
+from mclog.io.source import open_source, read_table
 from mclog.io.spill import Spill
 
 
@@ -89,6 +94,11 @@ def test_messages_leave_out_the_keys_in_a_url():
         ("logs/_delta_log/0.json", "logs/data/k=1", "Delta"),
         ("logs/metadata/v1.metadata.json", "logs", "Iceberg"),
         ("logs/metadata/v1.metadata.json", "logs/data", "Iceberg"),
+        ("logs/_delta_log/0.json", ["logs/a.parquet", "logs/data/k=1/a.parquet"], "Delta"),
+        ("logs/metadata/00001-ab.metadata.json", ["logs/data/k=1/a.parquet"], "Iceberg"),
+        ("logs/.hoodie/hoodie.properties", ["logs/data/k=1/a.parquet"], "Hudi"),
+        ("logs/_tmp.0/b.parquet", ["logs/a.parquet", "logs/_tmp.0/b.parquet"], "unfinished files"),
+        ("logs/_committed_1", "logs", "record of commits"),
     ],
 )
 def test_what_cannot_be_read_whole_is_refused(extra, source, message):
@@ -98,6 +108,166 @@ def test_what_cannot_be_read_whole_is_refused(extra, source, message):
         put(extra)
     with pytest.raises(MclogError, match=message):
         read_table(source)
+
+
+@pytest.mark.parametrize("scratch", ["_tmp", "_tmp_9f", "_tmp.-ext-10000", "_temp", "_impala_insert_staging"])
+def test_a_job_s_unfinished_files_are_left_out(scratch):
+    put("logs/_temperature/a.parquet", n=[1])
+    put(f"logs/{scratch}/a.parquet", n=[2])
+    for source in ("logs", "logs/*/*.parquet", list(Path("logs").iterdir())):
+        assert read_table(source).rows() == [(1,)]
+    assert read_table(f"logs/{scratch}").rows() == [(2,)]
+
+
+LIVE, DEAD = "part-0-tid-2-a.parquet", "part-0-tid-1-b.parquet"
+
+
+@pytest.mark.parametrize(
+    "records",
+    [
+        {"_spark_metadata/0": "v1\n" + json.dumps({"path": f"s3a://elsewhere/k=1/{LIVE}", "action": "add"})},
+        {"k=1/_committed_2": json.dumps({"added": [LIVE], "removed": [DEAD]})},
+        {"k=1/_started_1": ""},
+    ],
+)
+def test_spark_s_files_are_read_only_if_all_are_committed(records):
+    put(f"logs/k=1/{LIVE}", n=[1])
+    for name, text in records.items():
+        put(f"logs/{name}")
+        Path("logs", name).write_text(text)
+    assert read_table("logs")["n"].to_list() == [1]
+    put(f"logs/k=1/{DEAD}", n=[2])
+    for source in ("logs", list(Path("logs").rglob("*.parquet"))):
+        with pytest.raises(MclogError, match=f"{DEAD} is not among the files that Spark has committed"):
+            read_table(source)
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "csv", "jsonl", "arrow"])
+@pytest.mark.parametrize("change", ["rewritten", "removed", "cut"])
+def test_a_file_that_changes_during_the_run(suffix, change):
+    put(f"a.{suffix}", n=[1])
+    put(path := f"b.{suffix}", n=[2])
+    os.utime(path, (0, 0))
+    with (
+        open_source(".") as source,
+        pytest.raises(MclogError, match=f"{path} was changed, replaced or removed"),
+    ):
+        {"rewritten": lambda: put(path, n=[3]), "removed": Path(path).unlink, "cut": lambda: put(path)}[
+            change
+        ]()
+        gathered(source.select({"n": "number"}))
+
+
+def test_a_part_notices_a_change_between_passes_and_on_a_worker():
+    put("a.parquet", n=[1])
+    os.utime("a.parquet", (0, 0))
+    (part,) = open_source("a.parquet").select({"n": "number"}).parts
+    assert next(part.frames()).rows() == [(1,)]
+    put("a.parquet", n=[2])
+    for copy in (part, pickle.loads(pickle.dumps(part))):
+        with pytest.raises(MclogError, match="was changed"):
+            next(copy.frames())
+
+
+def test_small_files_are_read_together_and_blamed_apart():
+    for n in range(6):
+        put(
+            f"logs/day={n // 3}/{n}.parquet",
+            s=[f"s{n}"] * n,
+            r=["1"] * (n - 1) + ["x" if n == 4 else "1"][:n],
+        )
+    with open_source("logs") as source:
+        selection = source.select({"s": "label"})
+        assert [part.rows for part in selection.parts] == [15]
+        assert [rows for _, rows in selection.files] == list(range(6))
+        assert gathered(selection)["s"].to_list() == [f"s{n}" for n in range(6) for _ in range(n)]
+        assert gathered(source.select({"day": "label"}))["day"].to_list() == [0] * 3 + [1] * 12
+        with pytest.raises(MclogError, match=r"4\.parquet: column r, row 4: 'x'"):
+            gathered(source.select({"r": "number"}))
+
+
+@pytest.mark.parametrize("encoding", ["DELTA_BYTE_ARRAY", "DELTA_LENGTH_BYTE_ARRAY"])
+def test_text_in_delta_encodings(encoding):
+    table = pa.table({"v": [{"s": 1}] * 3, "s": ["a", "b", "a"], "t": ["c", None, "d"]})
+    pq.write_table(table, "t.parquet", 2, use_dictionary=["t"], column_encoding={"s": encoding})
+    assert read_table("t.parquet")["s", "t"].rows() == [("a", "c"), ("b", None), ("a", "d")]
+
+
+@pytest.mark.parametrize("form", ["parquet", "arrow", "table", "pandas", "stream"])
+def test_types_that_polars_lacks_at_any_depth(form):
+    times = pa.array([0], pa.timestamp("us", "+05:30"))
+    wide = pa.array([Decimal("1.5")], pa.decimal256(50, 1))
+    nested = {"s": pa.StructArray.from_arrays([wide], ["d"]), "l": pa.ListArray.from_arrays([0, 1], times)}
+    table = pa.table({"t": times, **nested, "m": pa.MapArray.from_arrays([0, 1], ["k"], wide)})
+    pq.write_table(table, "t.parquet")
+    with pa.ipc.new_file("t.arrow", table.schema) as file:
+        file.write(table)
+    frames = {
+        "table": table,
+        "pandas": table.to_pandas(types_mapper=pd.ArrowDtype),
+        "stream": table.to_reader(),
+    }
+    epoch = datetime(1970, 1, 1, tzinfo=UTC)
+    assert read_table(frames.get(form, f"t.{form}")).row(0) == (epoch, {"d": "1.5"}, [epoch], {"k": "1.5"})
+
+
+def test_convert_keeps_unused_columns_of_unusual_types():
+    wide = pa.StructArray.from_arrays([pa.array([Decimal("1.5")], pa.decimal256(50, 1))], ["d"])
+    forever = pa.array([2**31 - 1], pa.date32())
+    mclog.convert(pa.table({"reward": [1], "wide": wide, "until": forever}), "out.parquet", bandit=True)
+    written = pq.read_table("out.parquet")
+    assert (written["wide"].to_pylist(), written["until"].chunk(0)) == ([{"d": "1.5"}], forever)
+
+
+@pytest.mark.parametrize(
+    "states",
+    [
+        pa.array([0, 2**31 - 1], pa.date32()),
+        pa.array([0, 1 - 2**63], pa.timestamp("us")),
+        pa.array([[{"day": 0}], [{"day": 2**31 - 1}]], pa.list_(pa.struct({"day": pa.date32()}))),
+    ],
+)
+def test_an_infinite_date_is_no_state(states):
+    log = pa.table({"state": states, "reward": [1, 2]})
+    with pytest.raises(MclogError, match="column state has a date outside the years 1 to 9999"):
+        mclog.estimate(log, bandit=True)
+    assert len(mclog.estimate(log[:1], bandit=True).states) == 1
+
+
+def test_maps_are_actions_whatever_the_order_of_their_keys():
+    actions = [{"a": 1}, {"a": 1, "b": 2}, {"b": 2, "a": 1}]
+    Path("log.jsonl").write_text("\n".join(json.dumps({"action": a, "reward": 1}) for a in actions))
+    typed = pl.DataFrame({"action": pl.Series(actions, dtype=pl.Map(pl.String, pl.Int64)), "reward": 1})
+    for log in ("log.jsonl", typed):
+        result = mclog.estimate(log, bandit=True, state="reward")
+        assert (result.episodes, len(result.actions)) == (3, 2)
+
+
+def test_a_pyarrow_dataset_keeps_its_filter_and_its_files():
+    put("logs/day=1/a.parquet", reward=[1, 2])
+    put("logs/day=2/a.parquet", reward=[6])
+    dataset = ds.dataset("logs", partitioning="hive")
+    assert read_table(dataset).rows() == [(1, 1), (2, 1), (6, 2)]
+    for second in (dataset.filter(ds.field("day") == 2), dataset.scanner(filter=ds.field("day") == 2)):
+        assert read_table(second).rows() == [(6, 2)]
+    with pytest.raises(MclogError, match="is an input"):
+        mclog.convert(dataset, "logs/day=1/a.parquet", bandit=True)
+
+
+def test_a_duckdb_file_is_told_how_to_pass_a_query():
+    Path("shop.duckdb").write_bytes(b"checksumDUCK" + bytes(100))
+    with pytest.raises(MclogError, match=r"duckdb\.connect\('shop\.duckdb'\)\.sql"):
+        read_table("shop.duckdb")
+
+
+def test_declared_categories():
+    frame = pl.DataFrame({"s": pl.Series(["a"], dtype=pl.Enum(["b", "a"])), "t": ["x"]})
+    frame.write_parquet("t.parquet")
+    assert open_source(frame).categories == {"s": pl.Enum(["b", "a"])}
+    assert open_source(pd.DataFrame({"s": pd.Categorical(["a"], ["b", "a"])})).categories == {
+        "s": frame["s"].dtype
+    }
+    assert open_source("t.parquet").categories == {"s": pl.Categorical()}
 
 
 @pytest.mark.parametrize("link", [os.link, os.symlink])
@@ -232,12 +402,6 @@ def test_a_frame_is_not_copied():
         last = open_source(frame).select({"r": "number"}).parts[-1]
         assert np.shares_memory(next(last.frames())["r"].to_numpy(), rewards)
         assert len(pickle.dumps(last)) < rewards.nbytes / 4
-
-
-def test_frames_from_an_iterator_share_a_type():
-    pieces = iter([pl.DataFrame({"x": [None]}), pl.DataFrame({"x": [1]}), pl.DataFrame({"x": [0.5]})])
-    with frames_source("made", ["a.json"], pieces) as source:
-        assert gathered(source.select({"x": "label"}))["x"].to_list() == [None, 1, 0.5]
 
 
 def test_what_is_no_table_is_a_usage_error():

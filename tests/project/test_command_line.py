@@ -98,6 +98,19 @@ def test_a_closed_pipe_is_quiet():
     assert done.stderr == b""
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="the device and the cap are Linux's")
+@pytest.mark.parametrize(
+    ("shell", "message"),
+    [
+        ('"$@" > /dev/full', "Error: cannot write the output: No space left"),
+        ('ulimit -v 100000; "$@"', "Error: memory probably ran out within the limit of 102 MB"),
+    ],
+)
+def test_a_machine_that_runs_short(shell, message):
+    done = subprocess.run(["sh", "-c", shell, "sh", *MCLOG, "check", SAMPLE], capture_output=True, text=True)
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1) and done.stderr.startswith(message)
+
+
 def test_a_terminal_shows_progress_without_colour_if_asked(tmp_path):
     screen, terminal = pty.openpty()
     command = [*MCLOG, "simulate", "loop", "-n", "100000000000", "-o", tmp_path / "log.parquet"]

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM end the work promptly, wherever they land, and leave nothing behind."""
+"""Ctrl-C, SIGTERM and SIGHUP end the work promptly, wherever they land, and leave nothing behind."""
 
 import os
 import signal
@@ -68,7 +68,7 @@ def test_a_task_that_outlives_its_spill_makes_no_folder(tmp_path, monkeypatch):
     assert list(tmp_path.iterdir()) == []
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_an_interrupted_sort_leaves_no_spill(stop, tmp_path):
     log, spill = tmp_path / "log.parquet", tmp_path / "spill"
     textbook.random_log(0).reverse().write_parquet(log)
@@ -76,6 +76,7 @@ def test_an_interrupted_sort_leaves_no_spill(stop, tmp_path):
     program = """if True:
         import signal, time, mclog.cli.main, mclog.log.passes, mclog.log.workers
         signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
         mclog.log.workers.SORT_IN_MEMORY = 0
         mclog.log.passes.sorted_slices = lambda *_: time.sleep(60)
         mclog.cli.main.run()

@@ -1,3 +1,0 @@
-from mclog.io.sheets import guarded
-
-__all__ = ["guarded"]

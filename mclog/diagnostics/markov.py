@@ -1,8 +1,8 @@
 """The test of the Markov property, from each step's residual in the solved model.
 
 A step's residual is δ = r + γ v(s′) − q(s, a). To first order, the model's error is the sum of the residuals,
-each times its pair's `weight`: the target's occupancy of the pair over the log's visits to it. If the state
-is Markov, nothing that came before a step predicts its residual.
+each times its pair's `influence`: the target's occupancy of the pair over the log's visits to it. If the
+state is Markov, nothing that came before a step predicts its residual.
 """
 
 from typing import NamedTuple, Self
@@ -10,6 +10,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from mclog.compiled import Bools, Floats, Ints, kernel
+from mclog.mdp.tabular import PolicyInModel
 
 # What may predict a residual, as a message names it.
 SIGNS = (
@@ -27,7 +28,26 @@ _SIGNS = len(SIGNS) - 1
 TESTED_VISITS = 5
 # In standard errors. With seven statistics, a Markov log fails about once in 2,500.
 MARKOV_LIMIT = 4.0
+# No statistic can be much above the root of the effective number of steps, so fewer than this show nothing.
+TESTABLE_STEPS = 3 * MARKOV_LIMIT**2
 _CELLS = 1 << 16
+
+
+class MarkovTest(NamedTuple):
+    """The highest statistic, in standard errors, and its sign. A pass means nothing unless `testable`."""
+
+    statistic: float
+    sign: str
+    testable: bool
+
+    @property
+    def failed(self) -> bool:
+        return self.statistic > MARKOV_LIMIT
+
+    @property
+    def reason(self) -> str:
+        errors = f"{self.statistic:.1f} standard errors"
+        return f"what follows a state and action depends on {self.sign} ({errors})"
 
 
 class ResidualTerms(NamedTuple):
@@ -37,9 +57,11 @@ class ResidualTerms(NamedTuple):
     reward: Floats
     onward: Floats
     expected: Floats
-    weight: Floats
+    influence: Floats
     advantage: Floats  # the error from each choice of action, where the policy is itself counted
-    tested: Floats  # `weight`, or 0 for a pair that the test leaves out
+    tested: Floats  # the weight of the pair's residuals in the test
+    policy: Floats
+    frequency: Floats
     share: Floats
     later: Floats
     start: Floats  # the error from each first state
@@ -47,48 +69,85 @@ class ResidualTerms(NamedTuple):
     length: float  # of a typical episode
 
 
+def residual_terms(policy: PolicyInModel, episodes: float) -> ResidualTerms:
+    model, (occupancy, by_stage, steps) = policy.model, policy.occupancy
+    later = policy.chain.values(policy.reward, [step + 1 for step in steps]).T.copy()
+    share = np.zeros_like(later)
+    share[:, 0] = 1
+    np.divide(by_stage.T, occupancy[:, None], out=share, where=occupancy[:, None] > 0)
+    ahead = (share[model.state] * (model.moves @ later)).sum(axis=1)
+    onward = model.gamma * model.visits / np.maximum(model.followed, 1)
+    q = model.reward + model.gamma * ahead
+    advantage = q - model.by_state(policy.filled * q)[model.state]
+    return ResidualTerms(
+        state=model.state,
+        reward=model.reward,
+        onward=onward,
+        expected=onward * ahead,
+        influence=policy.influence,
+        advantage=np.where(policy.kept, policy.influence * advantage, 0.0),
+        # A pair that the target avoids still counts in the logging policy's value, and may show a flaw.
+        tested=np.where(model.visits >= TESTED_VISITS, np.maximum(policy.influence, 1 / episodes), 0.0),
+        policy=policy.filled,
+        frequency=model.frequencies,
+        share=share,
+        later=later,
+        start=(policy.tables[0] - policy.value) / episodes,
+        limit=model.limit or 0,
+        length=float(model.visits.sum() / episodes),
+    )
+
+
 @kernel
-def _add_residuals(
+def _residuals(terms: ResidualTerms, pairs: Ints, reward: Floats, offsets: Ints) -> tuple[Floats, Floats]:
+    """Each step's δ, and each episode's part of the value's error."""
+    state, share, later = terms.state, terms.share, terms.later
+    residuals, errors = np.empty(len(pairs)), np.empty(len(offsets) - 1)
+    for episode in range(len(errors)):
+        first, last = offsets[episode], offsets[episode + 1] - 1
+        error = terms.start[state[pairs[first]]]
+        for t in range(first, last + 1):
+            pair = pairs[t]
+            delta = reward[t] - terms.reward[pair]
+            if t - first + 1 != terms.limit:
+                ahead = 0.0
+                for stage in range(share.shape[1] if t < last else 0):
+                    ahead += share[state[pair], stage] * later[state[pairs[t + 1]], stage]
+                delta += terms.onward[pair] * ahead - terms.expected[pair]
+            error += terms.influence[pair] * delta + terms.advantage[pair]
+            residuals[t] = delta
+        errors[episode] = error
+    return residuals, errors
+
+
+@kernel
+def _add_signs(
     sums: Floats,
     products: Floats,
     terms: ResidualTerms,
     pairs: Ints,
-    reward: Floats,
-    ratio: Floats,
+    residuals: Floats,
+    logged: Floats,
     offsets: Ints,
-) -> tuple[Floats, Floats]:
-    state, mean_reward, onward, expected, weight, advantage, tested, share, later, start, limit, length = (
-        terms
-    )
-    errors, residuals = np.empty(len(offsets) - 1), np.empty(len(pairs))
-    for episode in range(len(errors)):
-        first, last = offsets[episode], offsets[episode + 1] - 1
-        error, previous, recent, earlier = start[state[pairs[first]]], 0.0, 0.0, 1.0
-        for t in range(first, last + 1):
-            pair, at_limit = pairs[t], t - first + 1 == limit
-            delta = reward[t] - mean_reward[pair]
-            if not at_limit:
-                ahead = 0.0
-                for stage in range(share.shape[1] if t < last else 0):
-                    ahead += share[state[pair], stage] * later[state[pairs[t + 1]], stage]
-                delta += onward[pair] * ahead - expected[pair]
-            error += weight[pair] * delta + advantage[pair]
-            residuals[t] = delta
-            # Ratios enter through bounded functions, so that no step decides the test alone.
-            rho = min(ratio[t], 1e100)
-            current, so_far = (rho - 1) / (rho + 1), (earlier - 1) / (earlier + 1)
-            late = (t - first - length) / (t - first + length)
-            signs, weighted = (current, previous, recent, so_far, late, 1.0 * at_limit), delta * tested[pair]
-            sums[pair, 0] += delta * delta
+) -> None:
+    """Each sign is a bounded function, so that no step decides the test alone."""
+    for episode in range(len(offsets) - 1):
+        previous, recent, earlier = 0.0, 0.0, 1.0
+        for t in range(offsets[episode], offsets[episode + 1]):
+            pair, step, b = pairs[t], t - offsets[episode], max(logged[t], 1e-100)
+            unusual = (terms.frequency[pair] - b) / (terms.frequency[pair] + b)
+            so_far, late = (earlier - 1) / (earlier + 1), (step - terms.length) / (step + terms.length)
+            signs = unusual, previous, recent, so_far, late, 1.0 * (step + 1 == terms.limit)
+            sums[pair, 0] += residuals[t] * residuals[t]
             for sign in range(_SIGNS):
-                product = signs[sign] * weighted
+                product = signs[sign] * residuals[t] * terms.tested[pair]
                 products[0, sign] += product
                 products[1, sign] += product * product
                 sums[pair, 1 + sign] += signs[sign]
                 sums[pair, 1 + _SIGNS + sign] += signs[sign] * signs[sign]
-            previous, recent, earlier = current, 0.8 * recent + current, min(earlier * rho, 1e100)
-        errors[episode] = error
-    return errors, residuals
+            ratio = terms.policy[pair] / b
+            previous = (ratio - 1) / (ratio + 1)
+            recent, earlier = 0.8 * recent + previous, min(earlier * ratio, 1e100)
 
 
 class Residuals:
@@ -107,9 +166,10 @@ class Residuals:
         """Σδ² of each pair."""
         return self.sums[:, 0]
 
-    def add(self, terms: ResidualTerms, pairs: Ints, reward: Floats, ratio: Floats, offsets: Ints) -> Floats:
-        """Gives each episode's part of the error. The parts of the whole log sum to 0."""
-        errors, residuals = _add_residuals(self.sums, self.products, terms, pairs, reward, ratio, offsets)
+    def add(self, terms: ResidualTerms, pairs: Ints, reward: Floats, logged: Floats, offsets: Ints) -> Floats:
+        """`logged` is b(Aₜ|Sₜ). Gives each episode's part of the error. The parts sum to 0."""
+        residuals, errors = _residuals(terms, pairs, reward, offsets)
+        _add_signs(self.sums, self.products, terms, pairs, residuals, logged, offsets)
         self.histories.add(pairs, residuals, offsets)
         self.low, self.high = min(self.low, residuals.min()), max(self.high, residuals.max())
         return errors
@@ -121,7 +181,7 @@ class Residuals:
         self.low, self.high = min(self.low, other.low), max(self.high, other.high)
 
     @np.errstate(all="ignore")
-    def markov_statistics(self, terms: ResidualTerms, visits: Floats) -> Floats:
+    def markov_test(self, terms: ResidualTerms, visits: Floats) -> MarkovTest:
         """For each sign, its covariance with the weighted residuals within pairs, in standard errors."""
         totals, squares = self.sums[:, 1 : 1 + _SIGNS], self.sums[:, 1 + _SIGNS :]
         variances = terms.tested**2 * (self.squares / np.maximum(visits - 1, 1) + self.rounding**2)
@@ -131,7 +191,9 @@ class Residuals:
         excess = np.fmax(self.products[1] / (variances @ squares) - 1, 1e-4)
         shrinkage = 2 * ((1 + excess) * np.log1p(excess) - excess) / excess**2
         directed = np.abs(self.products[0]) * np.sqrt(shrinkage / shuffled)
-        return np.nan_to_num(np.append(directed, self.histories.statistic(terms.tested > 0)))
+        statistics = np.nan_to_num(np.append(directed, self.histories.statistic(terms.tested > 0)))
+        steps = (visits @ terms.influence) ** 2 / (visits @ terms.influence**2)
+        return MarkovTest(float(statistics.max()), SIGNS[statistics.argmax()], bool(steps >= TESTABLE_STEPS))
 
 
 @kernel

@@ -14,11 +14,10 @@ import numpy as np
 from mclog.compiled import Floats, Ints
 from mclog.estimators.base import BEHAVIOR, Fit, ScoredLog
 from mclog.estimators.counted_model import CountedModel, SortedIndex, TransitionCounts
-from mclog.estimators.model_interval import Sensitivity
 from mclog.estimators.per_decision import PerDecisionFit, PerDecisionSums
 from mclog.log.codes import Recoding
 from mclog.log.episodes import Episodes
-from mclog.mdp.tabular import Solved
+from mclog.mdp.tabular import PolicyInModel
 from mclog.results.values import Note
 from mclog.stats.intervals import value_interval
 from mclog.stats.moments import add_samples, empty_cells
@@ -113,9 +112,7 @@ def cross_fitted_q(folds: Sequence[TransitionCounts], log: ScoredLog) -> Counted
     for fold, other in enumerate(reversed(folds)):
         mdp = other.mdp(counted.index, log.sample.gamma, counted.mdp)
         for target, policy in enumerate(counted.policies if other.extremes.episodes else ()):
-            solved = Solved(mdp, policy)
-            if not Sensitivity(solved, other.extremes.episodes).endless(log.extremes.longest):
-                q[target, fold], v[target, fold] = solved.controls(stages)
+            q[target, fold], v[target, fold] = PolicyInModel(mdp, policy).controls(stages)
     return CountedQ(counted.index, limit, q, v)
 
 

@@ -7,23 +7,26 @@ from typing import Any, Self
 
 import numpy as np
 
-from mclog.compiled import Floats, Ints
-from mclog.diagnostics.markov import MARKOV_LIMIT, SIGNS, Residuals, ResidualTerms
+from mclog.compiled import Floats, Ints, read_only
+from mclog.diagnostics.markov import MarkovTest, Residuals, ResidualTerms, residual_terms
 from mclog.estimators.base import BEHAVIOR, Ends, Fit, ScoredLog
 from mclog.estimators.counted_model import CountedModel, SortedIndex, TransitionCounts
 from mclog.estimators.importance_sampling import default_interval
-from mclog.estimators.model_interval import ModelInterval, Sensitivity
+from mclog.estimators.model_interval import Availability, ModelInterval
 from mclog.estimators.value_tables import ValueTables
 from mclog.log.batch import Batch
 from mclog.log.codes import Recoding
 from mclog.log.episodes import Episodes
-from mclog.mdp.tabular import Solved
+from mclog.log.sample import Sample
+from mclog.mdp.tabular import PolicyInModel, TabularMDP, TabularPolicy
 from mclog.results.frames import nullable
 from mclog.results.page import figure, span
 from mclog.results.values import Note
 from mclog.stats.intervals import student_quantile
 from mclog.stats.moments import weighted
-from mclog.stats.return_bounds import UNBOUNDED
+
+# The model fails if its value lies outside the default interval at this level.
+CONTRADICTION_LEVEL = 0.999
 
 
 class ModelBased:
@@ -35,32 +38,56 @@ class ModelBased:
     name, accumulator = "model", TransitionCounts
 
     def fit(self, sums: TransitionCounts, log: ScoredLog) -> Fit:
-        counted, episodes, logged = CountedModel.of(sums, log), log.extremes.episodes, log.moments[BEHAVIOR]
-        sensitivities = [Sensitivity(Solved(counted.mdp, policy), episodes) for policy in counted.policies]
-        terms = [each.terms for each in sensitivities]
-        (errors,) = log.sample.reduce(
-            partial(ModelErrors, counted.index, terms, weighted(logged)[0], episodes)
-        )
-        # A handful of episodes bound nothing.
-        bounds = UNBOUNDED if 2.0 ** (1 - log.bounds.episodes) > 1 - log.level else log.bounds
-        observed = logged["low"][0], logged["high"][0]
+        counted, episodes = CountedModel.of(sums, log), log.extremes.episodes
+        policies = [PolicyInModel(counted.mdp, policy) for policy in counted.policies]
+        terms = [residual_terms(policy, episodes) for policy in policies]
+        mean_return = weighted(log.moments[BEHAVIOR])[0]
+        (errors,) = log.sample.reduce(partial(ModelErrors, counted.index, terms, mean_return, episodes))
+        available = errors.availability.shares(counted.mdp)
         intervals = [
-            ModelInterval(sensitivity, residuals, observed, bounds, log.extremes.longest)
-            for sensitivity, residuals in zip(sensitivities, errors.residuals, strict=True)
+            ModelInterval(policy, residuals, residuals.markov_test(own, counted.mdp.visits), available, log)
+            for policy, own, residuals in zip(policies, terms, errors.residuals, strict=True)
         ]
         fit = ModelFit(log, counted, intervals, errors.covariance)
         fit.objections, fit.notes = fit.diagnose()
         return fit
 
 
+def markov_test(
+    sample: Sample, index: SortedIndex, model: TabularMDP, policy: Floats | None = None
+) -> MarkovTest:
+    """Test the state on the episodes that `model` was counted from, in one pass and with no target.
+
+    The test looks hardest where `policy` goes, which by default is the logging policy as counted.
+    """
+    probs = model.frequencies if policy is None else policy
+    in_model = PolicyInModel(model, TabularPolicy(probs, np.zeros(len(probs), bool)))
+    episodes = model.ends.sum() + (model.visits - model.followed).sum()  # ended, or cut at the time limit
+    terms = residual_terms(in_model, episodes)
+    blank = partial(ModelErrors, index, [terms], 0.0, episodes, has_probabilities=sample.behavior is not None)
+    (errors,) = sample.reduce(blank)
+    test: MarkovTest = errors.residuals[0].markov_test(terms, model.visits)
+    return test
+
+
 class ModelErrors:
     """The second pass: residuals, and the covariance of the policies' values, the logging policy's last."""
 
     def __init__(
-        self, index: SortedIndex, terms: Sequence[ResidualTerms], mean_return: float, count: int
+        self,
+        index: SortedIndex,
+        terms: Sequence[ResidualTerms],
+        mean_return: float,
+        count: float,
+        *,
+        has_probabilities: bool = True,
     ) -> None:
         self.index, self.terms, self.mean_return, self.count = index, terms, mean_return, count
-        self.residuals = [Residuals(each) for each in terms]
+        self.has_probabilities = has_probabilities
+        self.residuals, self.availability = (
+            [Residuals(each) for each in terms],
+            Availability(len(index.state)),
+        )
         self.covariance = np.zeros((len(terms) + 1, len(terms) + 1))
 
     @cached_property
@@ -68,21 +95,26 @@ class ModelErrors:
         return self.index.reader()
 
     def update(self, episodes: Episodes) -> None:
-        batch, pairs = episodes.batch, self._read_pairs(episodes.batch)
+        pairs, frequency = self._read_pairs(episodes.batch), self.terms[0].frequency
+        logged = read_only(
+            episodes.behavior_probs.probabilities() if self.has_probabilities else frequency[pairs]
+        )
+        self.availability.add(pairs, logged)
         parts = [
-            residuals.add(terms, pairs, batch.reward, episodes.weights(target).ratios.floats(), batch.offsets)
-            for target, (residuals, terms) in enumerate(zip(self.residuals, self.terms, strict=True))
+            residuals.add(terms, pairs, episodes.reward, logged, episodes.offsets)
+            for residuals, terms in zip(self.residuals, self.terms, strict=True)
         ]
         errors = np.array([*parts, (episodes.episode_returns - self.mean_return) / self.count])
         self.covariance += np.einsum("ie,je->ij", errors, errors)
 
     def merge(self, other: Self, recoding: Recoding) -> None:
         self.covariance += other.covariance
+        self.availability.merge(other.availability)
         for mine, theirs in zip(self.residuals, other.residuals, strict=True):
             mine.merge(theirs)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"residuals": self.residuals, "covariance": self.covariance}
+        return {"residuals": self.residuals, "availability": self.availability, "covariance": self.covariance}
 
 
 @dataclass
@@ -96,27 +128,23 @@ class ModelFit(Fit):
     uses_weights = False
 
     def value(self, target: int) -> float:
-        """NaN where it would be the sum around a loop, or nothing but a guess."""
+        """NaN where it would be a guess from the first step, or where most episodes would never end."""
         if target == BEHAVIOR:
             return float(weighted(self.log.moments[BEHAVIOR])[0])
-        sensitivity = self.intervals[target].sensitivity
-        void = sensitivity.solved.baseless or sensitivity.endless(self.log.extremes.longest)
-        return np.nan if void else sensitivity.solved.value
+        policy = self.intervals[target].policy
+        return np.nan if policy.baseless or policy.caught > 0.5 else policy.value
 
     def interval(self, target: int, level: float, minus: int | None = None) -> Ends:
-        """A value outside the interval that assumes nothing is suspect, so then both intervals count."""
-        if minus is not None:
-            return self._difference_interval(target, minus, level)
-        (low, high), (least, most) = (
-            self._own_interval(target, level),
-            default_interval(self.log, target, level),
+        """An untested model rules out nothing that the default interval allows."""
+        low, high = (
+            self._own_interval(target, level)
+            if minus is None
+            else self._difference_interval(target, minus, level)
         )
-        return (min(low, least), max(high, most)) if self._disputed(target) else (low, high)
-
-    def _disputed(self, policy: int) -> bool:
-        value, (least, most) = self.value(policy), default_interval(self.log, policy, self.log.level)
-        rounding = 1e-10 * abs(value)
-        return value < least - rounding or value > most + rounding
+        if all(self.intervals[p].markov.testable for p in (target, minus) if p not in (None, BEHAVIOR)):
+            return low, high
+        least, most = default_interval(self.log, target, level, minus)
+        return np.minimum(low, least), np.maximum(high, most)
 
     def _own_interval(self, policy: int, level: float) -> Ends:
         logged = default_interval(self.log, BEHAVIOR, level)
@@ -130,7 +158,7 @@ class ModelFit(Fit):
         errors = float(student_quantile(level, np.array(self.log.extremes.episodes - 1.0)))
         own = errors * np.sqrt(covariance[pair, pair])
         points = np.array([self.value(policy) for policy in pair])
-        lows, highs = np.transpose([self.interval(policy, level) for policy in pair])
+        lows, highs = np.transpose([self._own_interval(policy, level) for policy in pair])
         below, above = np.maximum(points - lows - own, 0), np.maximum(highs - points - own, 0)
         margin = errors * np.sqrt(max(covariance[pair, pair].sum() - 2 * covariance[first, second], 0))
         gap = points[0] - points[1]
@@ -152,8 +180,7 @@ class ModelFit(Fit):
 
     def _failure(self, target: int, name: str) -> Note | None:
         """Why the model's value of this target cannot be the answer."""
-        level, markov = self.log.level, self.intervals[target].markov
-        if self.intervals[target].solved.baseless:
+        if self.intervals[target].policy.baseless:
             return Note(
                 "no_model",
                 f"No first action of {name} was ever logged in its state, so the model gives no value.",
@@ -161,36 +188,29 @@ class ModelFit(Fit):
         if np.isnan(value := self.value(target)):
             return Note(
                 "model_endless",
-                f"In the counted model {name} is caught in a loop whose exits the log has not shown, so the "
-                "model gives no value. Log more, or discount with --gamma.",
+                f"In the counted model most episodes of {name} are caught in a loop whose exits the log has "
+                "not shown, so the model gives no value. Log more, or discount with --gamma.",
             )
         remedy = (
             f"so the model's value of {name}, {figure(value)}, is biased. Put what is missing in --state."
         )
-        if markov.max() > MARKOV_LIMIT:
+        if (markov := self.intervals[target].markov).failed:
+            return Note("not_markov", f"The state is not Markov: {markov.reason}, {remedy}")
+        least, most = default_interval(self.log, target, CONTRADICTION_LEVEL)
+        if max(least - value, value - most) > 1e-10 * abs(value):
             return Note(
                 "not_markov",
-                f"The state is not Markov: what follows a state and action depends on "
-                f"{SIGNS[markov.argmax()]} ({markov.max():.1f} standard errors), {remedy}",
-            )
-        (low, high), (least, most) = (
-            self._own_interval(target, level),
-            default_interval(self.log, target, level),
-        )
-        if low > most or high < least:
-            return Note(
-                "not_markov",
-                f"The model contradicts the interval that assumes nothing, {span(least, most)}. The state is "
-                f"probably not Markov, {remedy}",
+                f"Importance sampling contradicts the model: its 99.9% interval is {span(least, most)}. The "
+                f"state is probably not Markov, {remedy}",
             )
         return None
 
     def _cautions(self, target: int, name: str) -> Iterator[Note]:
-        if self._disputed(target):
+        if not self.intervals[target].markov.testable:
             yield Note(
-                "model_disputed",
-                f"The model's value of {name} lies outside the interval that assumes nothing, so its own "
-                "interval is widened to cover that one. The state may not be Markov.",
+                "model_untested",
+                f"The log has too few steps like those of {name} to test whether the state is Markov. So the "
+                "model gives no verdict of its own, and its interval covers that of importance sampling.",
             )
         extremes, beyond = self.log.extremes, self.intervals[target].beyond.sum()
         # Even the logging policy outlasts the longest of n episodes about once in n.
@@ -204,15 +224,16 @@ class ModelFit(Fit):
         if (unknown := self.intervals[target].unknown) >= 0.005:
             yield Note(
                 "model_gaps",
-                f"{100 * unknown:.3g}% of the episodes of {name} would leave what the log has shown. "
-                "The model guesses what follows, and its interval allows for the worst and the best.",
+                f"{100 * unknown:.3g}% of the episodes of {name} would leave what the log has shown, by an "
+                "action that was never logged or not on offer, or into a loop with no logged exit. The model "
+                "guesses what follows, and its interval allows for the worst and the best.",
             )
 
     def tables(self, weighted: ValueTables) -> ValueTables:
         """A v that is all guess is null."""
         index, interval, level = self.counted.index, self.intervals[0], self.log.level
-        (v, q), (of_v, of_q) = interval.solved.tables, interval.table_intervals(level)
-        v, names = np.where(interval.solved.unknown == 1, np.nan, v), ("value", "ci_low", "ci_high")
+        (v, q), (of_v, of_q) = interval.policy.tables, interval.table_intervals(level)
+        v, names = np.where(interval.policy.unknown == 1, np.nan, v), ("value", "ci_low", "ci_high")
         tables = weighted.with_columns(
             [nullable(name, values[index.ranks]) for name, values in zip(names, (v, *of_v), strict=True)],
             [nullable(name, values[index.places]) for name, values in zip(names, (q, *of_q), strict=True)],

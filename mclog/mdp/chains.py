@@ -25,6 +25,14 @@ class Series(NamedTuple):
     last: Floats
 
 
+class Occupancy(NamedTuple):
+    """Σ γᵗ Pr(Sₜ = s): in all, and within each stage of a time limit, over steps with a successor."""
+
+    total: Floats
+    by_stage: Floats
+    mean_steps: list[int]  # of each stage
+
+
 class Chain:
     """`moves[s, s′]` is the probability of a step. What a row lacks of 1 is that of ending."""
 
@@ -47,18 +55,17 @@ class Chain:
             ahead += steps
         return found
 
-    def occupancy(self, start: Floats, stages: int) -> tuple[Floats, Floats, list[int]]:
-        """Σ γᵗ Pr(Sₜ = s): in all, and by stage for steps with a successor; and each stage's mean step."""
+    def occupancy(self, start: Floats, stages: int) -> Occupancy:
         if self.limit is None:
             total = np.maximum(self._equations.solve(start, 1e-12, transposed=True), 0)
-            return total, total[None], [0]
+            return Occupancy(total, total[None], [0])
         lengths = np.bincount(stage_of(np.arange(self.limit - 1), self.limit - 1, stages), minlength=stages)
         by_stage, means, now = np.zeros((stages, self.size)), [], start
         for stage, length in enumerate(lengths.tolist()):
             by_stage[stage], moment, now = self._series(now, length, transposed=True)
             mass = by_stage[stage].sum()
             means.append(round(lengths[:stage].sum() + moment.sum() / mass) if mass > 1e-18 else 0)
-        return by_stage.sum(axis=0) + now, by_stage, means
+        return Occupancy(by_stage.sum(axis=0) + now, by_stage, means)
 
     def after(self, start: Floats, steps: int) -> Floats:
         """γᵗ Pr(Sₜ = s) at t = `steps`."""

@@ -1,14 +1,14 @@
 """A finite Markov decision process, known or counted from a log, and a policy's values in it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from scipy import sparse
 
 from mclog.compiled import Bools, Floats, Ints
-from mclog.mdp.chains import Chain, steps_to
+from mclog.mdp.chains import Chain, Occupancy, steps_to
 from mclog.mdp.greedy import TIE, greedy_pairs
 from mclog.stats.steps import stage_of
 
@@ -16,6 +16,8 @@ from mclog.stats.steps import stage_of
 NEGLIGIBLE = 1e-6
 # Stands in for γ = 1, so that an exit too unlikely for a float leaves the system solvable.
 _ALMOST_ONE = 1 - 1e-14
+# Under a time limit a value depends on the step. For its error, so many stages stand for all the steps.
+STAGES = 8
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,11 @@ class TabularMDP:
         exits = (self.by_state(policy * self.ends) > 0) | (self.by_state(policy) == 0)
         return ~exits if exits.all() else np.isinf(steps_to(self.acting(policy) @ self.moves, exits))
 
+    def with_exits(self) -> Self:
+        """The model as if each pair had been seen once more, and had then ended its episode."""
+        moves = sparse.diags_array(self.followed / (self.followed + 1)) @ self.moves
+        return replace(self, moves=moves.tocsr(), ends=self.ends + 1, followed=self.followed + 1)
+
 
 class TabularPolicy(NamedTuple):
     """π(a|s) of each pair, and whether the logging policy acts there instead."""
@@ -88,8 +95,8 @@ class TabularPolicy(NamedTuple):
     kept: Bools
 
 
-class Solved:
-    """A policy in a model.
+class PolicyInModel:
+    """A policy's values in a counted model, which may lack some of what the policy does.
 
     `known` is π on the pairs that the model has, and `unknown` is the rest of each state's probability: that
     of actions never logged there, or all of it in a loop with no exit. For the value, `filled` spreads that
@@ -126,6 +133,40 @@ class Solved:
         """Whether the log lacks every action that the policy could start with."""
         return not self.model.start @ self.model.by_state(self.given)
 
+    @cached_property
+    def caught(self) -> float:
+        """The probability that an episode enters a loop with no exit."""
+        if not self.trapped.any():
+            return 0.0
+        until_caught = self.model.chain(self.filled * ~self.trapped[self.model.state])
+        return float(self.model.start @ until_caught.values(1.0 * self.trapped, [0])[0])
+
+    @cached_property
+    def occupancy(self) -> Occupancy:
+        stages = max(1, min(STAGES, (self.model.limit or 1) - 1))
+        return self.chain.occupancy(self.model.start, stages)
+
+    @cached_property
+    def influence(self) -> Floats:
+        """How far the value moves with the reward of one logged visit to each pair."""
+        return self.occupancy.total[self.model.state] * self.filled / np.maximum(self.model.visits, 1)
+
+    @cached_property
+    def duration_error(self) -> float:
+        """The relative standard error of an episode's discounted length, with one more exit in each pair."""
+        model = self.model
+        if model.limit is not None:
+            return 0.0
+        steps = self.chain.values(np.ones(model.size), [0], 1e-6)[0]
+        mean, square = model.moves @ steps, model.moves @ steps**2
+        variances = model.visits * np.maximum(square - mean**2, 0) + mean**2
+        return model.gamma * float(np.sqrt(self.influence**2 @ variances) / self.occupancy.total.sum())
+
+    def endless(self, longest: int) -> bool:
+        """Whether a plan may gain from a loop whose exits are unknown. `longest` is of logged episodes."""
+        outlasts = self.occupancy.total.sum() > longest
+        return bool(self.caught > 0.1 or (outlasts and not self.duration_error < 1))
+
     def controls(self, stages: int) -> tuple[Floats, Floats]:
         """q and v for doubly robust, a row a stage. v is exactly π's mean of q, whatever the model lacks."""
         model, steps = self.model, np.arange(self.model.limit or 1)
@@ -141,3 +182,6 @@ class Solved:
             qs.append(q)
             vs.append(v + model.by_state(self.given * (q - v[model.state])))
         return np.array(qs), np.array(vs)
+
+
+Solved = PolicyInModel

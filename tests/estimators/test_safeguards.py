@@ -9,6 +9,11 @@ from intervals import holds
 from pytest import approx
 
 import mclog
+from mclog.estimators.counted_model import SortedIndex, TransitionCounts
+from mclog.estimators.model_based import markov_test
+from mclog.log.layout import Needs
+from mclog.log.log import open_log
+from mclog.policies.binding import bound, view_for
 
 MODEL = {"estimator": "model", "tables": False}
 
@@ -59,6 +64,19 @@ def test_a_loop_with_no_exit_gives_no_value():
     assert mclog.estimate(log, target={0: 1}, gamma=0.5, **MODEL).target.estimates["model"] == approx(2)
 
 
+def test_a_loop_that_is_seldom_reached_widens_the_interval_and_leaves_the_values():
+    # One episode in five reaches state 1, where action 1 ends it so rarely that the log never shows it.
+    rows = [(0, 1, None, 0.8, 1), (0, 1, 1, 0.2, 0), (0, 0, None, 0.8, 0), (0, 0, 1, 0.2, 0)]
+    rows += [(1, 1, 1, 1 - 1e-6, 0), (1, 1, None, 1e-6, 1), (1, 0, None, 0.5, 1), (1, 0, None, 0.5, 0)]
+    log = mclog.simulate(pl.DataFrame(rows, accuracy.COLUMNS, orient="row"), episodes=2_000, seed=0).log
+    result = mclog.estimate(log, target={0: 1, 1: 1}, estimator=["model", "all"], tables=False)
+    assert (result.target.estimator, "model_gaps" in codes(result)) == ("model", True)
+    assert (result.target.ci_low, result.target.ci_high) == approx((0.8, 1), abs=0.05)
+    # In the loop the logging policy stands in, for the folds of doubly robust too.
+    for name in ("model", "doubly_robust"):
+        assert result.target.estimates[name] == approx(0.9, abs=0.03)
+
+
 @pytest.mark.parametrize("episodes", [200, 3_000])
 def test_a_loop_with_few_exits_keeps_the_truth_in_the_interval(episodes):
     truth, results = runs(accuracy.surviving(), episodes, 15)
@@ -104,14 +122,82 @@ def test_a_hidden_first_action_gives_the_headline_to_weighted(episodes):
     assert sum(holds(result.target, truth) for result in results) >= 14
 
 
-def test_a_model_that_weights_dispute_covers_their_interval():
-    logs = list(accuracy.logs(accuracy.hidden_first_action(), 35, 30))
-    disputed = [
-        (log, result) for log in logs if "model_disputed" in codes(result := mclog.estimate(log, **MODEL))
+def test_a_model_that_the_log_is_too_small_to_test_gives_no_verdict():
+    problem = accuracy.hidden_first_action()
+    truth, results = runs(problem, 10, 20)
+    gap = truth - mclog.solve(problem.env, policy=problem.behavior).value
+    untested = [result.target for result in results if "model_untested" in codes(result)]
+    assert len(untested) >= 8
+    assert {(target.estimator, target.verdict) for target in untested} == {("model", "inconclusive")}
+    assert all(holds(target, truth) and holds(target.difference, gap) for target in untested)
+
+
+def two_steps(after_0, after_1):
+    """200 episodes for each first action. The second state hides it, and so many of each then earn 1."""
+    first, won = np.repeat([0, 1], 200), np.tile(np.arange(200), 2) < np.repeat([after_0, after_1], 200)
+    steps = [
+        {"state": 0, "action": first, "reward": 0.0, "behavior_prob": 0.5, "target_prob": 1.0 * first},
+        {"state": 1, "action": 0 * first, "reward": 1.0 * won, "behavior_prob": 1.0, "target_prob": 1.0},
     ]
-    assert disputed
-    for log, result in disputed:
-        assert result.target.ci_low <= mclog.estimate(log).target.ci_low
+    return pl.concat(pl.DataFrame({"episode": np.arange(400), "step": t} | s) for t, s in enumerate(steps))
+
+
+def test_a_markov_test_that_barely_passes_widens_the_interval():
+    # The counts are the same. In the second log the first action matters, by three standard errors.
+    clean, suspect = (mclog.estimate(two_steps(*wins), **MODEL).target for wins in ((100, 100), (85, 115)))
+    assert (suspect.estimator, suspect.value) == ("model", approx(clean.value))
+    assert clean.ci_high < 115 / 200 < suspect.ci_high
+
+
+def test_a_model_that_importance_sampling_contradicts_is_set_aside(monkeypatch):
+    monkeypatch.setattr("mclog.diagnostics.markov.MARKOV_LIMIT", np.inf)
+    result = mclog.estimate(two_steps(40, 160), **MODEL)
+    assert (result.target.estimator, result.target.value) == ("weighted", approx(0.8))
+    assert "not_markov" in codes(result)
+
+
+@pytest.mark.parametrize("probabilities", [True, False])
+@pytest.mark.parametrize(
+    ("wins", "episodes", "expected"),
+    [((100, 100), 400, (False, True)), ((60, 140), 400, (True, True)), ((100, 100), 10, (False, False))],
+)
+def test_the_state_can_be_tested_with_no_target(wins, episodes, expected, probabilities):
+    frame = two_steps(*wins).filter(pl.col("episode") < episodes).drop("target_prob")
+    with open_log(frame if probabilities else frame.drop("behavior_prob"), {}) as log:
+        view = view_for(log, [], Needs(states=True, actions=True, behavior=probabilities))
+        sample = bound(view, [], 1.0, 0, weighed=probabilities)
+        (counts,) = sample.reduce(TransitionCounts)
+        index = SortedIndex.of(sample.codes)
+        test = markov_test(sample, index, counts.mdp(index, 1.0))
+    assert (test.failed, test.testable) == expected
+
+
+def restricted(rows, actions, offered, loss=0.0):
+    """In 8% of rows, which the state does not show, only the first actions are offered and earn `loss` less.
+
+    The last action gains 0.02 where it is offered, and so could lose overall.
+    """
+    rng = np.random.default_rng(0)
+    hidden = rng.random(rows) < 0.08
+    choices = np.where(hidden, offered, actions)
+    action = rng.integers(choices)
+    reward = 1.0 * (rng.random(rows) < 0.8 + 0.02 * (action == actions - 1) - loss * hidden)
+    log = pl.DataFrame({"state": 0, "action": action, "reward": reward, "behavior_prob": 1 / choices})
+    return mclog.estimate(log, bandit=True, target={0: actions - 1}, **MODEL)
+
+
+@pytest.mark.parametrize(("rows", "actions", "offered"), [(1_000, 2, 1), (50_000, 2, 1), (100_000, 3, 2)])
+def test_rows_where_the_action_was_not_on_offer_count_as_unknown(rows, actions, offered):
+    result = restricted(rows, actions, offered)
+    assert (result.target.estimator, result.target.verdict) == ("model", "inconclusive")
+    assert "model_gaps" in codes(result)
+    assert result.target.ci_low < 0.78
+
+
+def test_rows_with_no_choice_that_earn_less_show_that_the_state_is_not_markov():
+    result = restricted(2_000, 2, 1, loss=0.6)
+    assert (result.target.estimator, result.target.verdict) == ("weighted", "inconclusive")
+    assert "not_markov" in codes(result)
 
 
 def test_aliased_states_are_found_out():

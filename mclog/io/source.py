@@ -90,12 +90,12 @@ class Source:
 
         def likeness(entry: tuple[Table, Partition]) -> tuple[object, Partition]:
             table, partition = entry
-            schema = id(table.schema) if isinstance(table, ParquetTable) else None
+            schema = table.schema if isinstance(table, ParquetTable) else None
             return schema, {key: value for key, value in partition.items() if folded(key) in asked}
 
         for (schema, partition), alike in groupby(self._tables, likeness):
             tables = [table for table, _ in alike]
-            for table in joined(cast(list[ParquetTable], tables)) if schema else tables:
+            for table in tables if schema is None else joined(cast(list[ParquetTable], tables)):
                 yield table, partition
 
     def __enter__(self) -> Self:

@@ -90,10 +90,12 @@ class _TextEvents(_Events):
     def __init__(self, file: File, first_episode: int) -> None:
         self._is_adf = any(not _label_words(line)[0] for line in _head(file).splitlines() if "|" in line)
         # In cb, a line may list the actions that were open to it. One that does not had all of them.
-        lines = () if self._is_adf else (_label_words(line.decode()) for _, line in read_lines(file))
-        lists = {(*(label.split(":")[0] for label in labels), *others) for labels, others in lines}
-        every = sorted({_action(word) for words in lists for word in words}, key=str)
-        self._every_action = every if any(words[1:] for words in lists) else None
+        every, is_listed = set[int | str](), False
+        for _, line in () if self._is_adf else read_lines(file):
+            labels, others = _label_words(line.decode())
+            every.update(_action(word.partition(":")[0]) for word in labels + others)
+            is_listed |= bool(others)
+        self._every_action = sorted(every, key=str) if is_listed else None
         super().__init__(file, first_episode)
 
     def records(self) -> Iterator[tuple[int, bytes]]:

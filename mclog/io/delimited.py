@@ -123,15 +123,17 @@ class DelimitedTable:
         numbers = {n: t for n, t in expected.items() if t.is_numeric() and kinds[n] in ("number", "time")}
         schema = dict.fromkeys(self._positions, pl.String()) | numbers
         frame = pl.read_csv(rows, has_header=False, separator=self._separator, schema=schema)
-        codes = np.frombuffer(rows, np.uint8)
-        separators = codes == ord(self._separator)
-        if b'"' in rows:
-            separators &= ~np.logical_xor.accumulate(codes == ord('"'))
+        if frame[:, -1].has_nulls() or b'"' in rows:
+            codes = np.frombuffer(rows, np.uint8)
+            outside = ~np.logical_xor.accumulate(codes == ord('"')) if b'"' in rows else True
+            if np.count_nonzero((codes == ord(self._separator)) & outside) != frame.height * (
+                frame.width - 1
+            ):
+                return None
         cells = self._cells(frame[list(kinds)], rows)
         text, pads = [c for c in cells if c.dtype == pl.String], [p for p in " \t" if p.encode() in rows]
         irregular = (
-            np.count_nonzero(separators) != frame.height * (frame.width - 1)
-            or any(frame[position].count() for position in self._surplus)
+            any(frame[position].count() for position in self._surplus)
             or reduce(and_, (column.is_null() for column in cells)).any()
             or any((c.str.starts_with(pad) | c.str.ends_with(pad)).any() for c in text for pad in pads)
         )

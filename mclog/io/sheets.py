@@ -97,9 +97,8 @@ def refuse_summary(rows: pl.DataFrame, name: str, skipped: int = 0) -> None:
                 )
             )
         else:
-            is_summary = (
-                bool(gaps) and _are_statistics(figures, "sum") and others.height > 1 and figures[0][0]
-            )
+            is_last = ends == [rows.height - 1] and others.height > 1
+            is_summary = is_last and bool(gaps) and _are_statistics(figures, "sum") and figures[0][0] != 0
         if is_summary:
             raise MclogError(
                 f"{name}: row {skipped + n + 1:,} ({shown(', '.join(filter(None, row)))}) sums up other "

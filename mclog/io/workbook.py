@@ -31,8 +31,9 @@ class WorkbookTable:
             for name in book.sheet_names:
                 text = book.load_sheet(name, header_row=None, dtypes="string")
                 if text.visible == "visible" and text.height and text.width:
-                    numbers = book.load_sheet(name, header_row=None, dtypes="float")
-                    sheets[name] = _table(pl.DataFrame(text), pl.DataFrame(numbers))
+                    others = (book.load_sheet(name, header_row=None, dtypes=t) for t in ("float", "boolean"))
+                    columns = zip(*map(pl.DataFrame, (text, *others)), strict=True)
+                    sheets[name] = _table(pl.DataFrame([_exact(*column) for column in columns]))
         # Notes beside the data are one column wide, or have nothing below their first row.
         tables = {
             name: (names, rows) for name, (names, rows) in sheets.items() if len(names) > 1 and len(rows)
@@ -74,9 +75,8 @@ class WorkbookTable:
             )
 
 
-def _table(text: pl.DataFrame, numbers: pl.DataFrame) -> tuple[list[str], pl.DataFrame]:
+def _table(cells: pl.DataFrame) -> tuple[list[str], pl.DataFrame]:
     """The names and the rows of a sheet."""
-    cells = pl.DataFrame([_exact(*pair) for pair in zip(text, numbers, strict=True)])
     cells = cells.filter(pl.any_horizontal(pl.all() != ""))
     head = [[cell or "" for cell in row] for row in cells.head(HEAD_ROWS).rows()]
     at = header_row(head)
@@ -86,8 +86,16 @@ def _table(text: pl.DataFrame, numbers: pl.DataFrame) -> tuple[list[str], pl.Dat
     return list(names.values()), cells[at + 1 :, list(names)]
 
 
-def _exact(text: pl.Series, numbers: pl.Series) -> pl.Series:
-    """fastexcel spells a number with only nine decimals, and a time of day with a date."""
+def _exact(text: pl.Series, numbers: pl.Series, truths: pl.Series) -> pl.Series:
+    """fastexcel spells a number with only nine decimals, and a time of day with a date.
+
+    It also spells out digits past the 15 that a sheet keeps, which would hide that an id was rounded. Only a
+    cell that holds a number, and not digits as text, has a truth value.
+    """
+    long = truths.is_not_null() & (numbers.abs() >= 1e15)
+    text = text.scatter(
+        long.arg_true(), pl.Series([f"{n:.16e}" for n in numbers.filter(long)], dtype=pl.String)
+    )
     rounded = (text.cast(pl.Float64, strict=False) != numbers).fill_null(False)
     text = numbers.cast(pl.String).zip_with(rounded, text).alias(text.name)
     return text.str.strip_chars().str.strip_prefix("1899-12-31 ")

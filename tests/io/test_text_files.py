@@ -256,6 +256,16 @@ def test_long_numbers_that_a_spreadsheet_rounded_are_refused(tmp_path, kind, cel
     assert read_table(path, {"a": "number"})["a"][1] == float(cell.replace(",", "."))
 
 
+def test_a_long_id_in_a_workbook_must_be_text(tmp_path):
+    long = 987_654_321_098_765_432
+    for name, cell in (("text", str(long)), ("number", float(long))):
+        with xlsxwriter.Workbook(tmp_path / f"{name}.xlsx") as book:
+            book.add_worksheet().write_column(0, 0, ["id", 1, cell])
+    assert read_table(tmp_path / "text.xlsx", {"id": "id"})["id"].to_list() == [1, long]
+    with pytest.raises(MclogError, match=r"row 2: .* has been rounded"):
+        read_table(tmp_path / "number.xlsx", {"id": "id"})
+
+
 @pytest.mark.parametrize(
     ("text", "hinted"), [("3 0 1\n4 1 0\n", True), ("a,go,0.5\nb,go,1\n", True), (CLEAN, False)]
 )

@@ -1,6 +1,5 @@
 """Frames put aside for later: in memory while they are few, then on disk."""
 
-import io
 import tempfile
 import threading
 import weakref
@@ -37,10 +36,8 @@ class Spill:
             if size <= self._room:
                 self._room -= size
                 return FramePart(frame)
-        packed = io.BytesIO()
         # Narrow integers save about as much room as compression would, in a tenth of the time.
         narrow = {c.name: c.shrink_dtype() if c.dtype == pl.Int64 else c for c in frame}
-        pl.DataFrame(narrow).write_ipc_stream(packed)
         with _temporary_space(), self._lock:
             if self._closed:  # a task may outlive Ctrl-C, and nobody would remove its folder
                 raise ValueError("the spill is closed")
@@ -48,7 +45,9 @@ class Spill:
                 prefix="mclog-", ignore_cleanup_errors=True
             )
             with (path := Path(self._folder.name, "frames")).open("ab") as file:
-                start, size = file.tell(), file.write(packed.getbuffer())
+                start = file.tell()
+                pl.DataFrame(narrow).write_ipc_stream(file)
+            size = path.stat().st_size - start
         return _SpilledPart(path, start, size, frame.height, frame.schema)
 
     def stage(self, frames: Iterable[pl.DataFrame], untyped: bool = False) -> list[Piece]:

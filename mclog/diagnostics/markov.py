@@ -39,6 +39,7 @@ class MarkovTest(NamedTuple):
     statistic: float
     sign: str
     testable: bool
+    squares: Floats  # Σδ² of each pair
 
     @property
     def failed(self) -> bool:
@@ -192,8 +193,8 @@ class Residuals:
         shrinkage = 2 * ((1 + excess) * np.log1p(excess) - excess) / excess**2
         directed = np.abs(self.products[0]) * np.sqrt(shrinkage / shuffled)
         statistics = np.nan_to_num(np.append(directed, self.histories.statistic(terms.tested > 0)))
-        steps = (visits @ terms.influence) ** 2 / (visits @ terms.influence**2)
-        return MarkovTest(float(statistics.max()), SIGNS[statistics.argmax()], bool(steps >= TESTABLE_STEPS))
+        testable = bool((visits @ terms.influence) ** 2 >= TESTABLE_STEPS * (visits @ terms.influence**2))
+        return MarkovTest(float(statistics.max()), SIGNS[statistics.argmax()], testable, self.squares)
 
 
 @kernel

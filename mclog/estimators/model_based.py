@@ -64,6 +64,8 @@ def markov_test(
     in_model = PolicyInModel(model, TabularPolicy(probs, np.zeros(len(probs), bool)))
     episodes = model.ends.sum() + (model.visits - model.followed).sum()  # ended, or cut at the time limit
     terms = residual_terms(in_model, episodes)
+    if policy is None:  # all its ratios are 1, so earlier actions are told apart by whether they were greedy
+        terms = terms._replace(policy=model.preferring(model.greedy(in_model.tables[1]), probs / 2))
     blank = partial(ModelErrors, index, [terms], 0.0, episodes, has_probabilities=sample.behavior is not None)
     (errors,) = sample.reduce(blank)
     test: MarkovTest = errors.residuals[0].markov_test(terms, model.visits)

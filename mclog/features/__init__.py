@@ -1,0 +1,1 @@
+"""Models fitted to the state's columns, for logs whose states hardly repeat."""

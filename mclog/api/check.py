@@ -12,7 +12,8 @@ from mclog.diagnostics.profile import Lengths, Profile
 from mclog.diagnostics.propensity import PropensitySums, PropensityTest, test_propensities
 from mclog.errors import MclogError, UsageError
 from mclog.estimators.answers import estimate_result
-from mclog.estimators.evaluate import Evaluation, Extras, behavior_column, evaluate
+from mclog.estimators.evaluate import Evaluation, behavior_column, evaluate
+from mclog.estimators.pass_plan import Extras
 from mclog.estimators.settings import Settings
 from mclog.log.episodes import Blank
 from mclog.log.intake import Intake

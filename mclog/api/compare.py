@@ -6,7 +6,8 @@ from typing import Literal, Unpack
 from mclog.errors import UsageError
 from mclog.estimators.answers import comparison_result
 from mclog.estimators.base import Estimator
-from mclog.estimators.evaluate import Extras, evaluate
+from mclog.estimators.evaluate import evaluate
+from mclog.estimators.pass_plan import Extras
 from mclog.estimators.settings import Settings
 from mclog.log.log import open_log
 from mclog.options import Reading
@@ -30,6 +31,10 @@ def compare(
     return_range: tuple[float, float] | None = None,
     missing_states: Literal["error", "behavior"] = "error",
     in_sample: bool = False,
+    by: str | Sequence[str] | None = None,
+    require_above: object = None,
+    require_below: object = None,
+    detect: float | str | None = None,
     scheduler: object = None,
     **reading: Unpack[Reading],
 ) -> Comparison:
@@ -39,12 +44,14 @@ def compare(
     ----------
     log : path, list of paths, or frame
         Files, folders or globs, or a polars, pandas or Arrow table, with a row for each decision.
-    target : list of policies
+    target : list of policies, or dict of them by name
         Each is anything that `estimate` takes. `target_prob` and `target_logp` take lists of columns here.
     q_column, v_column : list of str, optional
         As in `estimate`, with one for each target.
     estimator, interval, quantiles, cvar, seed, gamma, level, return_range, missing_states, in_sample
         As in `estimate`.
+    by, require_above, require_below, detect
+        As in `estimate`. `passed` is True if some target meets every requirement.
     scheduler : str or dask.distributed.Client, optional
         Run on this Dask cluster.
     **reading
@@ -71,6 +78,9 @@ def compare(
         return_range=return_range,
         missing_states=missing_states,
         in_sample=in_sample,
+        require_above=require_above,
+        require_below=require_below,
+        detect=detect,
         interval=interval,
         seed=seed,
         quantiles=quantiles,
@@ -80,4 +90,4 @@ def compare(
     with open_log(log, reading, scheduler) as opened:
         if not (choices := choose_targets(opened, target, columns)):
             raise UsageError("there is nothing to compare. Give each policy with --target.")
-        return comparison_result(evaluate(opened, choices, settings, Extras()))
+        return comparison_result(evaluate(opened, choices, settings, Extras(by=by)))

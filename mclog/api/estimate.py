@@ -1,14 +1,18 @@
 """`mclog.estimate`."""
 
+import os
 from collections.abc import Sequence
 from typing import Literal, Unpack
 
 from mclog.errors import UsageError
 from mclog.estimators.answers import estimate_result
 from mclog.estimators.base import Estimator
-from mclog.estimators.evaluate import Extras, evaluate
+from mclog.estimators.evaluate import evaluate
+from mclog.estimators.influence import write_episodes
+from mclog.estimators.pass_plan import Extras
 from mclog.estimators.settings import Settings
 from mclog.io.output import StrPath, check_output, write_tables
+from mclog.io.stream import table_stream
 from mclog.log.log import open_log
 from mclog.options import Reading, check_choice
 from mclog.policies.specs import choose_target
@@ -32,10 +36,14 @@ def estimate(
     return_range: tuple[float, float] | None = None,
     missing_states: Literal["error", "behavior"] = "error",
     in_sample: bool = False,
-    by: str | None = None,
+    by: str | Sequence[str] | None = None,
+    require_above: object = None,
+    require_below: object = None,
+    detect: float | str | None = None,
     tables: bool | None = None,
     states_out: StrPath | None = None,
     actions_out: StrPath | None = None,
+    episodes_out: StrPath | None = None,
     scheduler: object = None,
     **reading: Unpack[Reading],
 ) -> Estimate:
@@ -71,12 +79,19 @@ def estimate(
         Which visits the tables count.
     in_sample : bool
         Score a learned policy on the episodes that it was learned from, too.
-    by : str, optional
+    by : str or list of str, optional
         Also give the values within each segment of episodes.
+    require_above, require_below : number, str, list or dict, optional
+        The interval of the difference must lie wholly on that side of a number, or of a percentage of the
+        logging policy's value, as in `0`, `"revenue=-1%"` or `{"clicks": 0}`. Otherwise `passed` is False.
+    detect : number or str, optional
+        Give `target.episodes_needed`, the size of log that would show a true difference of this size.
     tables : bool, optional
         Make the tables even where states hardly repeat, or never.
     states_out, actions_out : path, optional
         Write the table of v(s), or of q(s, a).
+    episodes_out : path, optional
+        Write each episode's id, return and weight, and the change in the weighted value without it.
     scheduler : str or dask.distributed.Client, optional
         Run on this Dask cluster.
     **reading
@@ -108,6 +123,9 @@ def estimate(
         return_range=return_range,
         missing_states=missing_states,
         in_sample=in_sample,
+        require_above=require_above,
+        require_below=require_below,
+        detect=detect,
         interval=interval,
         seed=seed,
         quantiles=quantiles,
@@ -119,17 +137,22 @@ def estimate(
     }
     if outputs and tables is False:
         raise UsageError("--no-tables leaves no table to write.")
-    if len(outputs) == 2 and states_out == actions_out:
+    paths = [*outputs.values(), *([] if episodes_out is None else [episodes_out])]
+    if len(set(map(os.path.abspath, paths))) < len(paths):
         raise UsageError("two outputs name the same file. Give each its own.")
     with open_log(log, reading, scheduler) as opened:
         choices = [choice] if (choice := choose_target(opened, target)) else []
-        for path in outputs.values():
+        for path in paths:
             check_output(path, [*opened.paths, *(choice.paths if choice else ())])
         if "states" in outputs and not opened.has_states:
             opened.roles.require("state")
         if "actions" in outputs:
             opened.roles.require("action")
         extras = Extras(tables=True if outputs else tables, every_visit=visit == "every", by=by)
-        result = estimate_result(evaluate(opened, choices, settings, extras), extras.tables)
+        evaluation = evaluate(opened, choices, settings, extras)
+        result = estimate_result(evaluation, extras.tables)
+        if episodes_out is not None:
+            with table_stream(episodes_out) as append:
+                write_episodes(evaluation.log, append)
     write_tables({path: getattr(result, name) for name, path in outputs.items()})
     return result

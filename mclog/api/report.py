@@ -2,10 +2,10 @@
 
 import os
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Literal, Unpack
+from typing import Any, Literal, Unpack
 
 import numpy as np
 import polars as pl
@@ -14,7 +14,10 @@ from mclog import __version__
 from mclog.api.check import checked, findings
 from mclog.diagnostics.profile import Lengths, Profile
 from mclog.estimators.answers import comparison_result, estimate_result
-from mclog.estimators.evaluate import Evaluation, Extras, behavior_column, evaluate
+from mclog.estimators.base import Estimator
+from mclog.estimators.evaluate import Evaluation, behavior_column, evaluate
+from mclog.estimators.influence import Influential
+from mclog.estimators.pass_plan import Extras
 from mclog.estimators.settings import Settings
 from mclog.io.files import without_query
 from mclog.io.output import StrPath, check_output, whole_file
@@ -39,11 +42,18 @@ def report(
     *,
     target: object = None,
     output: StrPath | None = None,
+    estimator: str | Estimator | Sequence[str | Estimator] | None = None,
+    interval: str = "default",
+    seed: int = 0,
     gamma: float = 1.0,
     level: float = 0.95,
     return_range: tuple[float, float] | None = None,
     missing_states: Literal["error", "behavior"] = "error",
     in_sample: bool = False,
+    by: str | Sequence[str] | None = None,
+    require_above: object = None,
+    require_below: object = None,
+    detect: float | str | None = None,
     tables: bool | None = None,
     scheduler: object = None,
     **reading: Unpack[Reading],
@@ -58,7 +68,9 @@ def report(
         As in `estimate` and `compare`.
     output : path, optional
         The .html file to write. Without it, the result's `.plot()` draws the charts.
-    gamma, level, return_range, missing_states, in_sample, tables
+    estimator, interval, seed, gamma, level, return_range, missing_states, in_sample, tables
+        As in `estimate`.
+    by, require_above, require_below, detect
         As in `estimate`.
     scheduler : str or dask.distributed.Client, optional
         Run on this Dask cluster.
@@ -75,26 +87,27 @@ def report(
     >>> mclog.report("data/blackjack.parquet").check.trusted
     True
     """
-    settings = Settings.checked(
-        gamma=gamma,
-        level=level,
-        return_range=return_range,
-        missing_states=missing_states,
-        in_sample=in_sample,
-    )
-    document = None if output is None else charts_module("document")
-    scoring = ("gamma", "level", "return_range", "missing_states", "in_sample")
-    changed = {
-        name: value for name in scoring if (value := getattr(settings, name)) != getattr(Settings, name)
+    scoring: dict[str, Any] = {
+        "estimator": estimator,
+        "interval": interval,
+        "seed": seed,
+        "gamma": gamma,
+        "level": level,
     }
-    command = _command(log, {"target": target, **changed, **reading, "output": output}, tables)
+    scoring |= {"return_range": return_range, "missing_states": missing_states, "in_sample": in_sample}
+    scoring |= {"require_above": require_above, "require_below": require_below, "detect": detect}
+    settings = Settings.checked(**scoring)
+    document = None if output is None else charts_module("document")
+    scoring |= {"gamma": settings.gamma, "return_range": settings.return_range}
+    changed = {name: value for name, value in scoring.items() if value != getattr(Settings, name, None)}
+    command = _command(log, {"target": target, **changed, "by": by, **reading, "output": output}, tables)
     columns = named_columns(reading)
     with open_log(log, reading, scheduler) as opened:
         choices = choose_targets(opened, target, columns)
         if output is not None:
             inputs = [*opened.paths, *(path for choice in choices for path in choice.paths)]
             check_output(output, inputs, (".html", ".htm"))
-        result = _report(opened, choices, settings, tables, command)
+        result = _report(opened, choices, settings, Extras(tables, by=by), command)
     if document is not None and output is not None:
         result = replace(result, output=os.fspath(output))
         page = document.page(result)
@@ -103,25 +116,25 @@ def report(
     return result
 
 
-def _report(
-    log: Log, choices: list[TargetSpec], settings: Settings, tables: bool | None, command: str
-) -> Report:
+def _report(log: Log, choices: list[TargetSpec], settings: Settings, extras: Extras, command: str) -> Report:
     blanks: dict[str, Blank] = {"lengths": Lengths, "profile": partial(Profile, len(choices), True)}
+    blanks["influential"] = partial(Influential, len(choices))
     weighed = bool(behavior_column(log)) and not log.reading.get("estimate_behavior")
     needs = Needs(actions="action" in log.roles, behavior=weighed)
-    evaluation = evaluate(log, choices, settings, Extras(tables, blanks=blanks, needs=needs))
-    estimate = estimate_result(evaluation, tables)
+    evaluation = evaluate(log, choices, settings, replace(extras, blanks=blanks, needs=needs))
+    estimate = estimate_result(evaluation, extras.tables)
     compared = comparison_result(evaluation) if len(choices) > 1 else None
     settling, returns = _settling(evaluation), _returns(evaluation.sums["profile"])
+    influential = [evaluation.sums["influential"].most(evaluation.log, n) for n in evaluation.log.targets]
     check = findings(evaluation, (compared or estimate).notes)
     if evaluation.log.held_out:
         # Only held-out episodes carry the answer, but any episode can cover an action.
-        whole = checked(log, choices, replace(settings, in_sample=True))
+        whole = checked(log, choices, Settings(missing_states=settings.missing_states, in_sample=True))
         pairs = zip(check.targets, whole.targets or check.targets, strict=True)
         targets = [replace(target, coverage=everywhere.coverage) for target, everywhere in pairs]
         check = replace(check, lengths=whole.lengths, endings=whole.endings, targets=targets)
     provenance = Provenance(command, __version__, list(evaluation.intake.layout.files))
-    return Report(estimate, compared, check, provenance, None, settling, returns)
+    return Report(estimate, compared, check, provenance, None, settling, returns, influential)
 
 
 def _cumulative(stretches: WeightedMoments) -> WeightedMoments:
@@ -170,6 +183,8 @@ def _option(name: str, value: object) -> Iterator[str]:
     flag = f"--{name.replace('_', '-')}"
     if name == "bins" and isinstance(value, Mapping):
         value = [f"{column}={_joined(cuts)}" for column, cuts in value.items()]
+    elif name.startswith("require_") and isinstance(value, Mapping):
+        value = [f"{reward}={margin}" for reward, margin in value.items()]
     elif name in ("state", "episode") and value is not None:
         value = _joined(value)
     if value is True:

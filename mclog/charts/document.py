@@ -63,7 +63,7 @@ def _drawn(chart: Chart, number: int) -> Markup:
 
 def _colour(report: Report) -> str:
     """INK where the question is open."""
-    if not report.check.trusted:
+    if not report.check.trusted or report.passed is False:
         return VERDICTS["worse"]
     if report.comparison:
         winner = report.comparison.winner

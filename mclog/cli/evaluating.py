@@ -7,7 +7,9 @@ import click
 from mclog.cli.mirror import json_option, mirror
 from mclog.cli.options import (
     LogCommand,
+    by_option,
     estimator_options,
+    gate_options,
     in_sample_option,
     scheduler_option,
     scoring_options,
@@ -20,15 +22,19 @@ from mclog.cli.options import (
 @estimator_options()
 @scoring_options
 @in_sample_option
+@by_option
+@gate_options
 @click.option(
     "--visit", type=click.Choice(["first", "every"]), help="Which visits the tables count.  [default: first]"
 )
-@click.option("--by", metavar="COL", help="Also give the value within each segment of episodes.")
 @click.option(
     "--tables/--no-tables", default=None, help="Make the tables even if states hardly repeat, or never."
 )
 @click.option("--states-out", type=click.Path(), metavar="FILE", help="Write the table of v(s).")
 @click.option("--actions-out", type=click.Path(), metavar="FILE", help="Write the table of q(s, a).")
+@click.option(
+    "--episodes-out", type=click.Path(), metavar="FILE", help="Write how far each episode moves the value."
+)
 @scheduler_option
 @json_option
 def estimate(log: tuple[str, ...], **options: Any) -> None:
@@ -46,6 +52,8 @@ def estimate(log: tuple[str, ...], **options: Any) -> None:
 @estimator_options(several_targets=True)
 @scoring_options
 @in_sample_option
+@by_option
+@gate_options
 @scheduler_option
 @json_option
 def compare(log: tuple[str, ...], **options: Any) -> None:

@@ -97,15 +97,45 @@ scoring_options: Callable[[Any], Any] = together(
 )
 
 
+estimator_option = click.option(
+    "--estimator",
+    metavar="NAME",
+    multiple=True,
+    help=f"{', '.join(ESTIMATORS)} or all. The first given is the headline.  "
+    f"[default: {next(iter(ESTIMATORS))}]",
+)
+interval_option = click.option(
+    "--interval",
+    type=click.Choice(INTERVALS),
+    help="bound holds at any sample size, and needs --return-range. bootstrap is often too narrow.",
+)
+seed_option = click.option(
+    "--seed", type=int, metavar="S", help="Of the bootstrap and of cross-fitting.  [default: 0]"
+)
+by_option = click.option(
+    "--by",
+    metavar="COL",
+    multiple=True,
+    help="Also give the values within each segment; several columns as a,b.",
+)
+gate_options: Callable[[Any], Any] = together(
+    *(
+        click.option(
+            f"--require-{side}",
+            metavar="[REWARD=]X",
+            multiple=True,
+            help=f"Exit with 3 unless the difference's interval lies {side} X, a number or a percentage.",
+        )
+        for side in ("above", "below")
+    ),
+    click.option("--detect", metavar="X", help="Say how many episodes would show a true difference of X."),
+)
+
+
 def estimator_options(*, several_targets: bool = False) -> Callable[[Any], Any]:
     each = " Once for each target." if several_targets else ""
     return together(
-        click.option(
-            "--estimator",
-            metavar="NAME",
-            multiple=True,
-            help=f"{', '.join(ESTIMATORS)} or all. The first given is the headline.  [default: weighted]",
-        ),
+        estimator_option,
         click.option(
             "--q-column",
             metavar="COL",
@@ -118,11 +148,7 @@ def estimator_options(*, several_targets: bool = False) -> Callable[[Any], Any]:
             multiple=several_targets,
             help=f"The target's mean of that q in the state.{each}",
         ),
-        click.option(
-            "--interval",
-            type=click.Choice(INTERVALS),
-            help="bound holds at any sample size, and needs --return-range. bootstrap is often too narrow.",
-        ),
+        interval_option,
         click.option(
             "--quantiles", metavar="P,...", multiple=True, help="Also give these quantiles of the return."
         ),
@@ -132,7 +158,5 @@ def estimator_options(*, several_targets: bool = False) -> Callable[[Any], Any]:
             multiple=True,
             help="Also give the mean of this lowest share of returns.",
         ),
-        click.option(
-            "--seed", type=int, metavar="S", help="Of the bootstrap and of cross-fitting.  [default: 0]"
-        ),
+        seed_option,
     )

@@ -5,7 +5,18 @@ from typing import Any
 import click
 
 from mclog.cli.mirror import json_option, mirror
-from mclog.cli.options import LogCommand, in_sample_option, scheduler_option, scoring_options, target_option
+from mclog.cli.options import (
+    LogCommand,
+    by_option,
+    estimator_option,
+    gate_options,
+    in_sample_option,
+    interval_option,
+    scheduler_option,
+    scoring_options,
+    seed_option,
+    target_option,
+)
 
 
 @click.command(cls=LogCommand)
@@ -18,8 +29,13 @@ from mclog.cli.options import LogCommand, in_sample_option, scheduler_option, sc
     required=True,
     help="Write the page to this .html file.",
 )
+@estimator_option
+@interval_option
+@seed_option
 @scoring_options
 @in_sample_option
+@by_option
+@gate_options
 @click.option(
     "--tables/--no-tables", default=None, help="Chart the states even if they hardly repeat, or never."
 )

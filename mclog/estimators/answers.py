@@ -1,7 +1,7 @@
 """From an evaluation to the results of `estimate` and `compare`, with their notes."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from mclog.diagnostics import notes as stock
@@ -12,9 +12,9 @@ from mclog.estimators.value_tables import ValueTables
 from mclog.log.codes import similar_labels
 from mclog.results.comparison import LOGGING_POLICY, Candidate, Comparison
 from mclog.results.estimate import Estimate
-from mclog.results.values import Note, TargetValue, finite
+from mclog.results.values import Note, Outcome, RewardValues, TargetValue, finite
 from mclog.stats.moments import effective_size, mean_weight, ordinary, weighted
-from mclog.wording import counted
+from mclog.wording import counted, listed
 
 # An interval is wide at so many times the logging policy's, and states repeat at so many rows a pair.
 WIDE, REPEATS = 4, 5
@@ -31,26 +31,24 @@ def estimate_result(evaluation: Evaluation, tables_wanted: bool | None) -> Estim
         if (own := evaluation.headline.tables(tables)) is None:
             weighted_parts.append("the tables")
         tables = (own or tables).without_intervals() if 0 in log.refuted else own or tables
-    if evaluation.rare and tables_wanted is None:
-        notes.append(stock.TABLES_SKIPPED[evaluation.rare])
-    segments = sums["segments"].table(log) if "segments" in sums else None
-    weighted_parts += ["the segments"] * (segments is not None and evaluation.estimator != "weighted")
+    if evaluation.plan.rare and tables_wanted is None:
+        notes.append(stock.TABLES_SKIPPED[evaluation.plan.rare])
+    weighted_parts += ["the segments"] * ("segments" in sums and evaluation.estimator != "weighted")
     if weighted_parts:
         notes.append(
             Note("weighted_tables", f"Weighted importance sampling gives {' and '.join(weighted_parts)}.")
         )
-    if (interval := evaluation.settings.interval) != "default" and (tables or segments is not None):
+    if (interval := evaluation.settings.interval) != "default" and (tables or "segments" in sums):
         message = (
             f"--interval {interval} is for the policies' values, and not for the tables or the segments."
         )
         notes.append(Note("table_intervals", message))
     states, actions = tables.labelled() if tables else (None, None)
     return Estimate(
-        **_shared_fields(evaluation, notes),
+        **_shared_fields(evaluation, notes, log.level),
         target=_target(evaluation, 0, log.level) if log.targets else None,
         states=states,
         actions=actions,
-        segments=segments,
     )
 
 
@@ -78,7 +76,7 @@ def comparison_result(evaluation: Evaluation) -> Comparison:
     ]
     notes = [note for p in ranked if p != BEHAVIOR for note in _target_notes(evaluation, p, names[p])]
     return Comparison(
-        **_shared_fields(evaluation, notes),
+        **_shared_fields(evaluation, notes, level, list(names.values())[1:]),
         targets=targets,
         behavior_rank=ranked.index(BEHAVIOR) + 1,
         paired_level=level,
@@ -91,7 +89,7 @@ def _target(evaluation: Evaluation, target: int, paired_level: float) -> TargetV
     always = {
         "ordinary": ordinary(cells)[0],
         "weighted": weighted(cells)[0],
-        "per_decision": evaluation.sums[0].per_decision[target] / evaluation.log.extremes.episodes,
+        "per_decision": evaluation.returns.per_decision[target] / evaluation.log.extremes.episodes,
     }
     asked = {name: fit.value(target) if fit else math.nan for name, fit in evaluation.fits.items()}
     return TargetValue(
@@ -105,8 +103,19 @@ def _target(evaluation: Evaluation, target: int, paired_level: float) -> TargetV
     )
 
 
-def _shared_fields(evaluation: Evaluation, notes: Sequence[Note]) -> dict[str, Any]:
-    """Those of `Evaluated`, with these notes after the ones that hold for the whole log."""
+def _shared_fields(
+    evaluation: Evaluation, notes: Sequence[Note], paired_level: float, compared: Sequence[str] = ()
+) -> dict[str, Any]:
+    """Those of `Evaluated`, with these notes after the ones that hold for the whole log.
+
+    `compared` names the targets of a comparison.
+    """
+    rewards = {
+        each.reward: _of_reward(each, paired_level, compared) for each in (evaluation, *evaluation.others)
+    }
+    outcomes = list(_outcomes(evaluation, rewards))
+    failing = {outcome.target for outcome in outcomes if not outcome.passed}
+    segments = evaluation.sums.get("segments")
     log, settings, view = evaluation.log, evaluation.settings, evaluation.log.sample.view
     return {
         "episodes": log.extremes.episodes,
@@ -115,11 +124,43 @@ def _shared_fields(evaluation: Evaluation, notes: Sequence[Note]) -> dict[str, A
         "level": settings.level,
         "behavior": evaluation.value(BEHAVIOR),
         "interval": settings.interval,
-        "notes": [*_log_notes(evaluation), *notes, *_model_suggestion(evaluation)],
+        "notes": [
+            *_log_notes(evaluation),
+            *notes,
+            *_reward_notes(evaluation),
+            *_model_suggestion(evaluation),
+        ],
         "unfinished": evaluation.intake.census.unfinished,
         "columns": view.layout.columns_used(),
         "log": view.log.name,
+        "rewards": rewards if evaluation.others else None,
+        "requirements": outcomes,
+        "passed": any(outcome.target not in failing for outcome in outcomes) if outcomes else None,
+        "segments": segments.table(log, compared) if segments else None,
     }
+
+
+def _of_reward(evaluation: Evaluation, paired_level: float, compared: Sequence[str]) -> RewardValues:
+    targets = {name: _target(evaluation, number, paired_level) for number, name in enumerate(compared)}
+    alone = _target(evaluation, 0, paired_level) if evaluation.log.targets and not compared else None
+    return RewardValues(evaluation.value(BEHAVIOR), alone, targets or None)
+
+
+def _outcomes(evaluation: Evaluation, rewards: Mapping[str, RewardValues]) -> Iterator[Outcome]:
+    """A target must meet every requirement, so their number needs no allowance."""
+    for requirement in evaluation.settings.requirements:
+        values = rewards[reward := requirement.reward_among(list(rewards))]
+        for name, target in values.named(evaluation.choices[0].name):
+            yield requirement.outcome(name, reward, values.behavior.value or 0.0, target.difference)
+
+
+def _reward_notes(evaluation: Evaluation) -> Iterator[Note]:
+    """What holds for a further reward alone."""
+    for other in evaluation.others:
+        notes = [note for note in other.fit_notes if note not in evaluation.fit_notes]
+        if other.value(BEHAVIOR).width is None:
+            notes.append(Note("unknown_interval", "No interval can be known: every return is the same."))
+        yield from (Note(note.code, f"{other.reward}: {note.message}") for note in notes)
 
 
 def _log_notes(evaluation: Evaluation) -> Iterator[Note]:
@@ -167,9 +208,8 @@ def _log_notes(evaluation: Evaluation) -> Iterator[Note]:
     if evaluation.value(BEHAVIOR).width is None:
         yield stock.unknown_interval(log.extremes.episodes)
     if "segments" in sums and sums["segments"].varies:
-        message = (
-            f"{sums['segments'].name} changes within some episodes. Each counts under its first row's value."
-        )
+        by = listed(sums["segments"].names.values())
+        message = f"{by} changes within some episodes. Each counts under its first row's value."
         yield Note("segment_varies", message)
 
 
@@ -193,7 +233,7 @@ def _model_suggestion(evaluation: Evaluation) -> Iterator[Note]:
     """Where weights have spoiled an interval, and states repeat enough to count a model."""
     log, codes, usual = evaluation.log, evaluation.log.sample.codes, evaluation.value(BEHAVIOR).width
     repeat = codes.states.count and 0 < REPEATS * codes.pairs.count <= log.extremes.steps
-    asked = evaluation.counts_model or evaluation.settings.interval != "default"
+    asked = evaluation.plan.counts_model or evaluation.settings.interval != "default"
     if repeat and usual and log.extremes.longest > 1 and not asked:
         widths = [evaluation.value(target).width for target in log.targets if target not in log.refuted]
         if any(width is None or width > WIDE * usual for width in widths):

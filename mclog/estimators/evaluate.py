@@ -3,29 +3,25 @@
 `estimate`, `compare`, `improve`, `check` and `report` all come through `evaluate`.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
-from mclog.diagnostics.overlap import TargetProbs
 from mclog.diagnostics.propensity import PropensitySums, PropensityTest, test_propensities
 from mclog.errors import MclogError, UsageError
 from mclog.estimators.base import BEHAVIOR, Ends, Fit, NoModel, ScoredLog
-from mclog.estimators.importance_sampling import ReturnSums, WeightedFit, WeightedIS, default_interval
-from mclog.estimators.other_intervals import BettingBound, bootstrap_interval
-from mclog.estimators.risk import ReturnDistributions
-from mclog.estimators.segments import Segments, segment_column
+from mclog.estimators.importance_sampling import ReturnSums, WeightedFit, default_interval
+from mclog.estimators.other_intervals import bootstrap_interval
+from mclog.estimators.pass_plan import Extras as Extras
+from mclog.estimators.pass_plan import PassPlan, plan_pass
 from mclog.estimators.settings import Settings
-from mclog.estimators.value_tables import Visits
 from mclog.log.episodes import Blank
 from mclog.log.intake import Intake
-from mclog.log.layout import Needs
 from mclog.log.log import Log
-from mclog.log.sample import Accumulators, Sample, hardly_repeat
-from mclog.policies.binding import Fingerprinting, bound, first_pass, held_out, learned_here, view_for
+from mclog.log.sample import Accumulators, OfReward, Sample
+from mclog.policies.binding import Fingerprinting, bound, first_pass, held_out, learned_here
 from mclog.policies.specs import TargetSpec
 from mclog.results.check import Finding
 from mclog.results.page import figure
@@ -33,49 +29,34 @@ from mclog.results.values import Note, PolicyValue, Risk, Value, finite
 from mclog.stats.moments import weighted
 from mclog.wording import counted, listed
 
-_UNTABULAR = {
-    "states": "the states hardly repeat (group them with --bins, or give --q-column and --v-column)",
-    "actions": "the log has no discrete actions",
-}
-
-
-@dataclass(frozen=True)
-class Extras:
-    """What is wanted of the pass beside the policies' values."""
-
-    tables: bool | None = False  # None: unless states or actions hardly repeat
-    every_visit: bool = False
-    by: str | None = None
-    blanks: Mapping[str, Blank] = field(default_factory=dict)
-    needs: Needs = Needs()  # noqa: RUF009
-    # Go on past faulty rows, and score the sound episodes.
-    faults_allowed: bool = False
-    # The sums of `whole_log_blanks`, if an earlier pass has filled them.
-    whole_log: Accumulators | None = None
-
 
 @dataclass(frozen=True)
 class Evaluation:
-    """`fits` are by the estimator's name, and are None where no model could be counted."""
+    """Of one reward. `fits` are by the estimator's name, and are None where no model could be counted."""
 
     log: ScoredLog
     settings: Settings
     choices: Sequence[TargetSpec]
+    plan: PassPlan
     intake: Intake[Accumulators]
     tests: Sequence[PropensityTest]
     learned_here: Sequence[int]  # the targets that were learned from this log
-    counts_model: bool  # whether an estimator was asked for that counts one
-    rare: str | None  # `states` or `actions`, if they hardly repeat
+    reward: str
     fits: Mapping[str, Fit | None]
     estimator: str  # the headline's name
     headline: Fit
     fit_notes: Sequence[Note]
     # The kind of interval that was asked for, or the headline's own.
     own_interval: Callable[[int, float, int | None], Ends | None]
+    others: Sequence["Evaluation"] = ()  # of the further rewards
 
     @property
     def sums(self) -> Accumulators:
         return self.intake.summary
+
+    @property
+    def returns(self) -> ReturnSums:
+        return self.sums[OfReward(self.reward, "weighted")]
 
     @property
     def problems(self) -> list[Finding]:
@@ -100,128 +81,80 @@ class Evaluation:
         return Value.of(point, low, high)
 
     def value(self, policy: int) -> PolicyValue:
-        risk = self.sums["risk"].risk(policy) if "risk" in self.sums else Risk()
+        risk = (
+            self.sums["risk"].risk(policy) if "risk" in self.sums and not self.log.sample.reward else Risk()
+        )
         return PolicyValue(**vars(self.estimate(policy, self.log.level)), **vars(risk))
 
 
 def evaluate(log: Log, choices: Sequence[TargetSpec], settings: Settings, extras: Extras) -> Evaluation:
     """Score the targets that `choices` describe, and the logging policy."""
-    count, estimators = len(choices), (settings.estimators if choices else ()) or [WeightedIS()]
-    if settings.q_columns not in (0, count):
-        raise UsageError(f"give --q-column and --v-column once for each target: {count} here.")
-
-    # Decide what to read, and what to sum.
-    columns = {each.name: set(getattr(each.accumulator(count), "columns", ())) for each in estimators}
-    needs, blanks = _needs(log, columns, extras), dict(extras.blanks)
-    if extras.by is not None:
-        column, segmenting = segment_column(log, extras.by)
-        needs, blanks["segments"] = needs | segmenting, partial(Segments, column, count)
-    weighed = bool(choices) or needs.behavior
-    if weighed:
-        blanks["propensity"] = partial(PropensitySums, count)
-    counting = [name for name, wanted in columns.items() if "pair" in wanted]
-    tabular = extras.tables is not False or bool(counting)
-    labels = Needs(states=tabular and log.has_states, actions=tabular and "action" in log.roles)
-    view = view_for(log, choices, needs | labels)
-    rare = hardly_repeat(view) if tabular else None
-    if rare == "states" and not extras.tables:  # they then need not be sound
-        view = view_for(log, choices, needs)
-    untabular = _UNTABULAR.get("actions" if log.reading.get("density") or not labels.actions else rare or "")
-    blanks |= _table_blanks(log, extras, rare, off_policy=bool(choices))
-    if choices and (not untabular or ("visits" in blanks and blanks["visits"]().pairs)):
-        blanks["target_probs"] = partial(TargetProbs, count)
-    if settings.interval == "bound" and settings.return_range:
-        blanks["bound"] = partial(BettingBound, count, *settings.return_range)
-    if settings.quantiles or settings.cvar:
-        blanks["risk"] = partial(ReturnDistributions, count, settings.quantiles, settings.cvar)
-    kinds = [
-        ReturnSums,
-        *(each.accumulator for each in estimators if not (untabular and each.name in counting)),
-    ]
-    sums_of: dict[Any, int] = {kind: place for place, kind in enumerate(dict.fromkeys(kinds))}
-
-    # Read the log.
-    sample, tests, learned = _scored_episodes(
-        bound(view, choices, settings.gamma, settings.seed, weighed=weighed), choices, settings, extras
-    )
+    plan = plan_pass(log, choices, settings, extras)
+    sample = bound(plan.view, choices, settings.gamma, settings.seed, weighed="propensity" in plan.blanks)
+    sample, tests, learned = _scored_episodes(sample, choices, settings, extras)
+    is_held_out, sample = bool(sample.filters), sample.where(extras.keep) if extras.keep else sample
     sample, intake = first_pass(
-        sample,
-        {place: partial(kind, count) for kind, place in sums_of.items()} | blanks,
-        settings.missing_states,
-        faults_allowed=extras.faults_allowed,
+        sample, plan.blanks, settings.missing_states, faults_allowed=extras.faults_allowed
     )
-    sums, names = intake.summary, [choice.name for choice in choices]
+    sums = intake.summary
     _refuse_nothing_to_score(sample, intake)
-    if weighed:
+
+    refuted = set(range(len(choices)) if tests and tests[0].problems else ())
+    if "propensity" in sums:
         skip = learned if extras.faults_allowed else ()
         tests.append(test_propensities(sums["propensity"], behavior_column(log), sample.targets, skip=skip))
-    scored = ScoredLog(
-        sample=sample.finished(),
-        names=["the target"] if count == 1 else names,
-        level=settings.level,
-        moments=sums[0].moments.cells,
-        extremes=sums[0].extremes,
-        bounds=sums[0].extremes.bounds(settings.gamma, settings.return_range),
-        refuted=frozenset(
-            range(count) if any(t.problems for t in tests[:-1]) else tests[-1].refuted if tests else ()
-        ),
-        target_probs=sums.get("target_probs"),
-        held_out=bool(sample.filters),
-    )
-    _refuse_returns_out_of_range(scored)
+        refuted |= tests[-1].refuted
 
-    # Fit each estimator. Weighted importance sampling stands in for a headline that fails.
+    def of_reward(reward: str) -> Evaluation:
+        returns, is_first = sums[OfReward(reward, "weighted")], reward == log.reward_names[0]
+        scored = ScoredLog(
+            sample=replace(sample.finished(), reward=None if is_first else reward),
+            names=["the target"] if len(choices) == 1 else [choice.name for choice in choices],
+            level=settings.level,
+            moments=returns.moments.cells,
+            extremes=returns.extremes,
+            bounds=returns.extremes.bounds(settings.gamma, settings.return_range if is_first else None),
+            refuted=frozenset(refuted),
+            target_probs=sums.get("target_probs"),
+            held_out=is_held_out,
+        )
+        _refuse_returns_out_of_range(scored)
+        fits, notes = _fits(plan, sums, reward, scored)
+        name, headline = next(iter(fits.items()))
+        if headline is None or headline.objections:
+            name, headline = "weighted", WeightedFit(scored)
+        answers = fits, name, headline, notes, _kind_of_interval(settings, sums, name, headline)
+        evaluation = Evaluation(scored, settings, choices, plan, intake, tests, learned, reward, *answers)
+        _refuse_weighty_unfinished(evaluation)
+        return evaluation
+
+    first, *others = map(of_reward, log.reward_names)
+    return replace(first, others=others)
+
+
+def _fits(
+    plan: PassPlan, sums: Accumulators, reward: str, log: ScoredLog
+) -> tuple[dict[str, Fit | None], list[Note]]:
+    """Each estimator's fit, and their notes, each once. Those that unseat the first estimator say so."""
     fits: dict[str, Fit | None] = {}
     obstacles: dict[str, list[str]] = {}
-    for each in estimators:
+    for each in plan.estimators:
         try:
-            if untabular and each.name in counting:
-                raise NoModel(untabular)
-            fits[each.name] = each.fit(sums[sums_of[each.accumulator]], scored)
+            if each.name not in plan.owners:
+                raise NoModel(plan.untabular)
+            fits[each.name] = each.fit(sums[OfReward(reward, plan.owners[each.name])], log)
         except NoModel as obstacle:
             fits[each.name] = None
             obstacles.setdefault(str(obstacle), []).append(each.name)
-    name, headline = next(iter(fits.items()))
-    if headline is None or headline.objections:
-        name, headline = "weighted", WeightedFit(scored)
-    own_interval = _kind_of_interval(settings, sums, name, headline)
-    notes = list(_fit_notes(fits, obstacles))
-    evaluation = Evaluation(
-        scored,
-        settings,
-        choices,
-        intake,
-        tests,
-        learned,
-        bool(counting),
-        rare,
-        fits,
-        name,
-        headline,
-        notes,
-        own_interval,
-    )
-    _refuse_weighty_unfinished(evaluation)
-    return evaluation
-
-
-def _needs(log: Log, columns: Mapping[str, set[str]], extras: Extras) -> Needs:
-    """Of the estimators, given the `columns` of each. The headline's come first."""
-    if "pair" in next(iter(columns.values())):
-        log.roles.require("action")
-    wanted = sorted(set().union(*columns.values()))
-    numbers = [
-        log.roles.named(name, "the estimator") for name in wanted if name not in ("state", "action", "pair")
+    notes = [
+        Note("no_model", f"No model can be counted for {listed(n)}: {why}.") for why, n in obstacles.items()
     ]
-    return extras.needs | Needs(states="state" in wanted, actions="action" in wanted, numbers=tuple(numbers))
-
-
-def _table_blanks(log: Log, extras: Extras, rare: str | None, *, off_policy: bool) -> dict[str, Blank]:
-    skipped = None if extras.tables else rare
-    pairs = "action" in log.roles and not skipped
-    if extras.tables is False or skipped == "states" or not (pairs or log.has_states):
-        return {}
-    return {"visits": partial(Visits, off_policy, extras.every_visit, pairs=pairs)}
+    unseating = first.objections if (first := next(iter(fits.values()))) else notes[:1]
+    notes += [note for fit in fits.values() if fit for note in (*fit.objections, *fit.notes)]
+    instead = " The headline is weighted instead."
+    return fits, [
+        Note(note.code, note.message + instead * (note in unseating)) for note in dict.fromkeys(notes)
+    ]
 
 
 def whole_log_blanks(keyed_by: frozenset[str], *, weighed: bool) -> dict[str, Blank]:
@@ -233,8 +166,10 @@ def whole_log_blanks(keyed_by: frozenset[str], *, weighed: bool) -> dict[str, Bl
 def _scored_episodes(
     sample: Sample, choices: Sequence[TargetSpec], settings: Settings, extras: Extras
 ) -> tuple[Sample, list[PropensityTest], list[int]]:
-    """Those that no target was learned from; the test of the whole log, if that leaves some out; and the
-    targets that were learned here."""
+    """The episodes that no target was learned from.
+
+    With them come the test of all the episodes, if some are left out, and the targets that were learned here.
+    """
     if not (keyed_by := frozenset(choice.learned_from.keyed_by for choice in choices if choice.learned_from)):
         return sample, [], []
     if (whole := extras.whole_log) is None:
@@ -264,21 +199,8 @@ def _kind_of_interval(
     return partial(bootstrap_interval, values)
 
 
-def _fit_notes(fits: Mapping[str, Fit | None], obstacles: Mapping[str, list[str]]) -> Iterator[Note]:
-    """Each once. Those that unseat the first estimator say so."""
-    notes = [
-        Note("no_model", f"No model can be counted for {listed(n)}: {why}.") for why, n in obstacles.items()
-    ]
-    first = next(iter(fits.values()))
-    unseating = first.objections if first else notes[:1]
-    notes += [note for fit in fits.values() if fit for note in (*fit.objections, *fit.notes)]
-    for note in dict.fromkeys(notes):
-        instead = " The headline is weighted instead." if note in unseating else ""
-        yield Note(note.code, note.message + instead)
-
-
 def _refuse_nothing_to_score(sample: Sample, intake: Intake[Accumulators]) -> None:
-    if intake.summary[0].extremes.episodes:
+    if intake.summary[OfReward(sample.view.log.reward_names[0], "weighted")].extremes.episodes:
         return
     name, census = sample.view.log.name, intake.census
     sample.view.log.admit(intake)
@@ -307,7 +229,7 @@ def _refuse_weighty_unfinished(evaluation: Evaluation) -> None:
         return
     everything = ReturnSums(len(log.targets))
     for sums in (intake.summary, intake.undecided):
-        everything.merge(sums[0])
+        everything.merge(sums[OfReward(evaluation.reward, "weighted")])
     widths = {p: Value.of(0, *default_interval(log, p, log.level)).width for p in (BEHAVIOR, *log.targets)}
     for policy, width in widths.items():
         without, within = (finite(weighted(m[policy])[0]) for m in (log.moments, everything.moments.cells))

@@ -10,6 +10,7 @@ import numpy as np
 from mclog.errors import UsageError
 from mclog.estimators import ESTIMATORS, INTERVALS
 from mclog.estimators.base import Estimator
+from mclog.estimators.gate import Margin, Requirement, requirements
 from mclog.options import check_choice, check_number
 from mclog.policies.holdout import Holdout
 
@@ -29,10 +30,20 @@ class Settings:
     cvar: tuple[float, ...] = ()
     estimators: tuple[Estimator, ...] = ()
     q_columns: int = 0  # how many were given
+    requirements: tuple[Requirement, ...] = ()
+    detect: Margin | None = None
 
     @classmethod
     def checked(
-        cls, *, estimator: object = None, q_column: object = None, v_column: object = None, **keywords: Any
+        cls,
+        *,
+        estimator: object = None,
+        q_column: object = None,
+        v_column: object = None,
+        require_above: object = None,
+        require_below: object = None,
+        detect: object = None,
+        **keywords: Any,
     ) -> Self:
         """From the library's keywords."""
         given = cls(**keywords)
@@ -52,6 +63,8 @@ class Settings:
             cvar=_probabilities("cvar", given.cvar),
             estimators=_estimators(estimator, list(zip(q, v, strict=True))),
             q_columns=len(q),
+            requirements=(*requirements("above", require_above), *requirements("below", require_below)),
+            detect=None if detect is None else Margin.checked("--detect", detect),
         )
 
 

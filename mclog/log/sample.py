@@ -3,7 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Protocol, Self
+from types import SimpleNamespace
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 import polars as pl
@@ -37,6 +38,17 @@ def _finished(batch: Batch) -> Bools:
     return ~batch.unfinished
 
 
+def _with_reward(batch: Batch, name: str) -> Batch:
+    return replace(batch, frame=batch.frame.with_columns(reward=batch.frame[batch.layout.rewards[name]]))
+
+
+class OfReward(NamedTuple):
+    """The key of an accumulator that sees this reward. Any other sees the first."""
+
+    reward: str
+    name: str
+
+
 class Accumulators:
     """Several accumulators that ride on one pass, and share its codes of states and pairs."""
 
@@ -48,7 +60,9 @@ class Accumulators:
         targets: Sequence[ActionSource],
         behavior: ActionSource | None,
         filters: Sequence[Filter],
+        reward: str | None,
     ) -> None:
+        self.reward = reward
         self.codes, self.gamma, self.seed, self.filters = StateActionIndex(), gamma, seed, filters
         self.sums = {key: blank() for key, blank in blanks.items()}
         self.readers = [target.reader() for target in targets], behavior.reader() if behavior else None
@@ -63,10 +77,27 @@ class Accumulators:
         return key in self.sums
 
     def add(self, batch: Batch) -> None:
-        if len(batch := passing(batch, self.filters)):
-            episodes = Episodes(batch, self.codes, self.gamma, self.seed, *self.readers)
-            for accumulator in self.sums.values():
+        if not len(batch := passing(batch, self.filters)):
+            return
+        batch = batch if self.reward is None else _with_reward(batch, self.reward)
+        episodes = first = Episodes(batch, self.codes, self.gamma, self.seed, *self.readers)
+        rewards = list(batch.layout.rewards)
+        for reward in rewards:
+            due = [sums for key, sums in self.sums.items() if getattr(key, "reward", rewards[0]) == reward]
+            if due and reward != rewards[0]:
+                episodes = self._of_reward(first, reward)
+            for accumulator in due:
                 accumulator.update(episodes)
+
+    def _of_reward(self, first: Episodes, reward: str) -> Episodes:
+        """The same episodes, with their codes and probabilities as they have been worked out."""
+        readers = [lambda _, n=n: first.weights(n).probs for n in range(len(self.readers[0]))]
+        batch = _with_reward(first.batch, reward)
+        episodes = Episodes(batch, self.codes, self.gamma, self.seed, readers, lambda _: first.behavior_probs)
+        vars(episodes).update(
+            {name: vars(first)[name] for name in ("states", "pairs") if name in vars(first)}
+        )
+        return episodes
 
     def merge(self, other: Self) -> None:
         recoding = self.codes.absorb(other.codes)
@@ -104,6 +135,7 @@ class Sample:
     targets: Sequence[Any] = ()
     behavior: ActionSource | None = None
     filters: Sequence[Filter] = ()
+    reward: str | None = None  # if not the log's first
     codes: StateActionIndex = field(default_factory=StateActionIndex)
 
     def where(self, keep: Filter) -> Self:
@@ -115,8 +147,15 @@ class Sample:
 
     def examine(self, blanks: Mapping[Any, Blank]) -> Intake[Accumulators]:
         """A pass that lists the rows' faults. It keeps unfinished episodes apart, unless the user chose."""
-        settings = self.gamma, self.seed, self.targets, self.behavior, self.filters
-        return self.view.examine(partial(Accumulators, blanks, *settings))
+        return self.view.examine(self._accumulators(blanks))
+
+    def _accumulators(self, blanks: Mapping[Any, Blank]) -> Callable[[], Accumulators]:
+        settings = self.gamma, self.seed, self.targets, self.behavior, self.filters, self.reward
+        return partial(Accumulators, blanks, *settings)
+
+    def each(self, use: Callable[[Episodes], None]) -> None:
+        """A later pass that hands over all the episodes in order, in the caller's thread."""
+        self.view.reduce(self._accumulators({0: partial(SimpleNamespace, update=use)}), sequential=True)
 
     def reduce(self, *blanks: Blank) -> list[Any]:
         """A pass that fills one accumulator of each kind. Their states and pairs have this sample's codes."""

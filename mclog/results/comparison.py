@@ -69,7 +69,7 @@ class Comparison(Evaluated):
         return f"The log supports no single winner. Better than the logging policy: {', '.join(better)}."
 
     def blocks(self) -> list[Block]:
-        return [self.heading(), *self.answer(), self.footing()]
+        return [self.heading(), *self.answer(), *self.segment_blocks(), self.footing()]
 
     def answer(self) -> list[Block]:
         """The ranking, and the verdict."""
@@ -101,4 +101,4 @@ class Comparison(Evaluated):
             names = [target.name for target in self.targets]
             more = [Grid(["estimator", *names], cells, "<" + ">" * len(names))]
         verdict = f"{self.conclusion()}\n{joint}"
-        return [Grid(header, rows, "><><><><"), verdict, *more, *risk_grid(self.ranked())]
+        return [Grid(header, rows, "><><><><"), verdict, *more, *risk_grid(self.ranked()), *self.decision()]

@@ -8,7 +8,7 @@ import polars as pl
 
 from mclog.results.page import Block, Grid, Result, figure, span
 from mclog.results.plain import NOT_IN_JSON, plain
-from mclog.results.values import Note, PolicyValue, TargetValue, Value
+from mclog.results.values import Note, Outcome, PolicyValue, RewardValues, TargetValue, Value
 from mclog.wording import counted, shown
 
 STATES_SHOWN, SEGMENTS_SHOWN = 6, 20
@@ -32,7 +32,11 @@ class Evaluated(Result):
     notes: list[Note]
     unfinished: int  # episodes of the log that lack their start or their end
     columns: dict[str, str]  # which column took which role
+    rewards: dict[str, RewardValues] | None  # if there are several
+    requirements: list[Outcome]
+    passed: bool | None  # whether some target meets all of those, if there are any
     log: str = field(metadata=NOT_IN_JSON)
+    segments: pl.DataFrame | None = field(metadata=NOT_IN_JSON)
 
     def heading(self) -> str:
         size = f"{counted(self.episodes, 'episode')}, {counted(self.steps, 'step')}"
@@ -58,10 +62,93 @@ class Evaluated(Result):
             for measure in ("quantiles", "cvar"):
                 if policy[measure] is None:
                     del policy[measure]
-        return answer
+        return answer if self.segments is None else answer | {"segments": plain(self.segments.to_dicts())}
+
+    def decision(self) -> list[Block]:
+        """The table of several rewards, and what came of the requirements."""
+        blocks: list[Block] = [_reward_grid(self.rewards, self.interval_name)] if self.rewards else []
+        return [*blocks, "\n".join(self.gate())] if self.requirements else blocks
+
+    def gate(self) -> list[str]:
+        """Who passed, and a line for each requirement that failed."""
+        names = list(dict.fromkeys(outcome.target for outcome in self.requirements))
+        failed = [outcome for outcome in self.requirements if not outcome.passed]
+        passing = [name for name in names if all(outcome.target != name for outcome in failed)]
+        lines = [f"Passed: every requirement is met by {', '.join(passing)}."] if passing else []
+        for outcome in failed:
+            whose = f" of {outcome.target}" if len(names) > 1 else ""
+            reach = (
+                "there is no such bound on it"
+                if outcome.bound is None
+                else f"its interval reaches {outcome.bound:+.4g}"
+            )
+            lines.append(
+                f"Failed: the difference{whose} in {outcome.reward} must be {outcome.side} "
+                f"{outcome.threshold:.4g}, but {reach}."
+            )
+        return lines
+
+    def segment_blocks(self) -> list[Block]:
+        """The largest segments."""
+        if (segments := self.segments) is None:
+            return []
+        keys, paired = segments.columns[: segments.columns.index("episodes")], "verdict" in segments
+        rows = (
+            segments["episodes"]
+            .to_frame()
+            .with_row_index()
+            .sort("episodes", descending=True, maintain_order=True)
+        )
+        largest, cells = segments[rows["index"].head(SEGMENTS_SHOWN).sort()], []
+        for row in largest.to_dicts():
+            value = Value(row["value"], row["ci_low"], row["ci_high"])
+            resolution = resolution_of([value])
+            cells.append(
+                [
+                    *(shown(row[key], 40) for key in keys),
+                    f"{row['episodes']:,}",
+                    *value_cells(value, resolution),
+                ]
+            )
+            if paired:
+                cells[-1] += [
+                    figure(row["behavior"], resolution),
+                    figure(row["difference"], resolution, "+"),
+                    row["verdict"],
+                ]
+        header = [*keys, "episodes", "value", self.table_interval_name]
+        header += ["logging policy", "difference", "verdict"] if paired else []
+        more = (
+            f", the {largest.height} largest of {segments.height:,}"
+            if segments.height > largest.height
+            else ""
+        )
+        return [
+            f"By {', '.join(keys)}{more}:",
+            Grid(header, cells, ("<" * len(keys) + ">><>><")[: len(header)]),
+        ]
 
     def footing(self) -> str:
         return "\n".join([*(f"Note: {note.message}" for note in self.notes), roles_line(self.columns)])
+
+
+def _reward_grid(rewards: Mapping[str, RewardValues], interval: str) -> Grid:
+    rows = []
+    for reward, values in rewards.items():
+        for name, target in values.named(""):
+            resolution = resolution_of([values.behavior, target, target.difference])
+            own = figure(values.behavior.value, resolution), figure(target.value, resolution)
+            rows.append(
+                [shown(reward), name, *own, *value_cells(target.difference, resolution, "+"), target.verdict]
+            )
+    if rows:
+        header = ["reward", "", "logging policy", "target", "difference", interval, "verdict"]
+        return Grid(header, rows, "<<>>><<")
+    rows = [
+        [shown(reward), *value_cells(v.behavior, resolution_of([v.behavior]))]
+        for reward, v in rewards.items()
+    ]
+    return Grid(["reward", "value", interval], rows, "<><")
 
 
 def roles_line(columns: Mapping[str, str]) -> str:
@@ -114,16 +201,11 @@ class Estimate(Evaluated):
     target: TargetValue | None
     states: pl.DataFrame | None = field(default=None, metadata=NOT_IN_JSON)
     actions: pl.DataFrame | None = field(default=None, metadata=NOT_IN_JSON)
-    segments: pl.DataFrame | None = field(default=None, metadata=NOT_IN_JSON)
-
-    def to_dict(self) -> dict[str, Any]:
-        answer = super().to_dict()
-        return answer if self.segments is None else answer | {"segments": plain(self.segments.to_dicts())}
 
     def blocks(self) -> list[Block]:
         blocks: list[Block] = [self.heading(), *self.answer()]
         if self.segments is not None:
-            blocks += self._segments(self.segments)
+            blocks += self.segment_blocks()
         elif self.states is not None:
             blocks += self._states(self.states)
         return [*blocks, self.footing()]
@@ -137,7 +219,11 @@ class Estimate(Evaluated):
             [["logging policy", *value_cells(self.behavior, resolution), ""]],
         )
         if target is None:
-            return [Grid(header, rows, "<><<"), *risk_grid([("logging policy", self.behavior)])]
+            return [
+                Grid(header, rows, "<><<"),
+                *risk_grid([("logging policy", self.behavior)]),
+                *self.decision(),
+            ]
         others = [
             [spelled(estimator), figure(value, resolution)]
             for estimator, value in target.estimates.items()
@@ -150,7 +236,7 @@ class Estimate(Evaluated):
         sentence = f"{verdict_sentence(target, subject)} Mean weight: {figure(target.mean_weight)}."
         more = [Grid(["other estimators", "value"], others, "<>")] if listed else []
         risks = risk_grid([("logging policy", self.behavior), (name, target)])
-        return [Grid(header, rows, "<><<"), sentence, *more, *risks]
+        return [Grid(header, rows, "<><<"), sentence, *more, *risks, *self.decision()]
 
     def _states(self, states: pl.DataFrame) -> list[Block]:
         keys = states.columns[: states.columns.index("value")]
@@ -174,30 +260,6 @@ class Estimate(Evaluated):
         )
         header = [*keys, "visits", "value", self.table_interval_name, *extra]
         return [title, Grid(header, cells, "<" * len(keys) + ">><" + "<" * len(extra))]
-
-    def _segments(self, segments: pl.DataFrame) -> list[Block]:
-        key = segments.columns[0]
-        largest = (
-            segments.sort("episodes", descending=True, maintain_order=True).head(SEGMENTS_SHOWN).sort(key)
-        )
-        header, cells = [key, "episodes", "value", self.table_interval_name], []
-        for row in largest.to_dicts():
-            value = Value(row["value"], row["ci_low"], row["ci_high"])
-            resolution = resolution_of([value])
-            cells.append([shown(row[key], 40), f"{row['episodes']:,}", *value_cells(value, resolution)])
-            if self.target:
-                cells[-1] += [
-                    figure(row["behavior"], resolution),
-                    figure(row["difference"], resolution, "+"),
-                    row["verdict"],
-                ]
-        header += ["logging policy", "difference", "verdict"] if self.target else []
-        more = (
-            f", the {largest.height} largest of {segments.height:,}"
-            if segments.height > largest.height
-            else ""
-        )
-        return [f"By {key}{more}:", Grid(header, cells, "<>><>><"[: len(header)])]
 
 
 def spelled(estimator: str) -> str:

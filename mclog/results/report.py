@@ -8,9 +8,10 @@ import polars as pl
 from mclog.results.check import Check
 from mclog.results.comparison import Comparison
 from mclog.results.estimate import Estimate, resolution_of, verdict_sentence
-from mclog.results.page import Block, Result, figure, span
+from mclog.results.page import Block, Grid, Result, figure, span
 from mclog.results.plain import NOT_IN_JSON
 from mclog.results.values import Note
+from mclog.wording import shown
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,20 @@ class Report(Result):
     output: str | None
     settling: pl.DataFrame = field(metadata=NOT_IN_JSON)
     returns: pl.DataFrame = field(metadata=NOT_IN_JSON)
+    # For each of `check.targets`, the episodes whose absence would change its value most.
+    influential: list[pl.DataFrame] = field(metadata=NOT_IN_JSON)
+
+    @property
+    def passed(self) -> bool | None:
+        return self.evaluated.passed
+
+    def influence_blocks(self, place: int) -> list[Block]:
+        rows = [
+            [shown(episode, 40), figure(total), figure(weight), figure(change, sign="+")]
+            for episode, total, weight, change in self.influential[place].rows()
+        ]
+        grid = Grid(["episode", "return", "weight", "change without it"], rows, "<>>>")
+        return ["The episodes that move the value most:", grid] if rows else []
 
     @property
     def evaluated(self) -> Estimate | Comparison:
@@ -110,4 +125,4 @@ class Report(Result):
         if not self.check.trusted:
             blocks[2:] = [self.verdict, *(problem.message for problem in self.check.problems)]
         written = [f"The report is in {self.output}."] if self.output else []
-        return [*blocks, self.evaluated.footing(), *written]
+        return [*blocks, *self.evaluated.segment_blocks(), self.evaluated.footing(), *written]

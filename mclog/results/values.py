@@ -71,3 +71,28 @@ class TargetValue(PolicyValue):
     ess: float
     mean_weight: float | None
     estimates: dict[str, float | None]
+
+
+@dataclass(frozen=True)
+class RewardValues:
+    """The policies' values for one of several rewards. A comparison has `targets`, by name, for `target`."""
+
+    behavior: PolicyValue
+    target: TargetValue | None
+    targets: dict[str, TargetValue] | None
+
+    def named(self, name: str) -> list[tuple[str, TargetValue]]:
+        """Each target with its name, or the only one with this name."""
+        return [(name, self.target)] if self.target else list((self.targets or {}).items())
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Whether the `bound` of a difference's interval lies on the required `side` of the `threshold`."""
+
+    target: str
+    reward: str
+    side: Literal["above", "below"]
+    threshold: float
+    bound: float | None
+    passed: bool

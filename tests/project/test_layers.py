@@ -15,7 +15,7 @@ LAYERS = [
     ["stats", "io"],
     ["mdp", "log"],
     ["policies"],
-    ["results"],
+    ["results", "features"],
     ["diagnostics", "simulators"],
     ["estimators"],
     ["control", "charts"],

@@ -1,0 +1,122 @@
+"""What the first pass of an evaluation reads, and what it sums."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from mclog.diagnostics.overlap import TargetProbs
+from mclog.diagnostics.propensity import PropensitySums
+from mclog.errors import UsageError
+from mclog.estimators.base import Estimator
+from mclog.estimators.importance_sampling import ReturnSums, WeightedIS
+from mclog.estimators.other_intervals import BettingBound
+from mclog.estimators.risk import ReturnDistributions
+from mclog.estimators.segments import Segments, segment_columns
+from mclog.estimators.settings import Settings
+from mclog.estimators.value_tables import Visits
+from mclog.log.episodes import Blank
+from mclog.log.layout import Needs
+from mclog.log.log import Log, View
+from mclog.log.sample import Accumulators, Filter, OfReward, hardly_repeat
+from mclog.policies.binding import view_for
+from mclog.policies.specs import TargetSpec
+
+_UNTABULAR = {
+    "states": "the states hardly repeat (group them with --bins, or give --q-column and --v-column)",
+    "actions": "the log has no discrete actions",
+}
+
+
+@dataclass(frozen=True)
+class Extras:
+    """What is wanted of the pass beside the policies' values."""
+
+    tables: bool | None = False  # None: unless states or actions hardly repeat
+    every_visit: bool = False
+    by: str | Sequence[str] | None = None
+    blanks: Mapping[str, Blank] = field(default_factory=dict)
+    needs: Needs = Needs()  # noqa: RUF009
+    keep: Filter | None = None  # score only the episodes that it marks
+    # Go on past faulty rows, and score the sound episodes.
+    faults_allowed: bool = False
+    # The sums of `whole_log_blanks`, if an earlier pass has filled them.
+    whole_log: Accumulators | None = None
+
+
+@dataclass(frozen=True)
+class PassPlan:
+    """`blanks` has each estimator's sums under `OfReward(reward, its name)`, and the others under a word."""
+
+    view: View
+    blanks: Mapping[Any, Blank]
+    estimators: Sequence[Estimator]
+    owners: Mapping[str, str]  # for each estimator that has sums, the name under which they are kept
+    counts_model: bool  # whether some estimator counts a model
+    untabular: str | None  # why none can be counted
+    rare: str | None  # `states` or `actions`, if they hardly repeat
+
+
+def plan_pass(log: Log, choices: Sequence[TargetSpec], settings: Settings, extras: Extras) -> PassPlan:
+    count, estimators = len(choices), (settings.estimators if choices else ()) or [WeightedIS()]
+    _refuse_clashes(log, count, settings)
+    columns = {each.name: set(getattr(each.accumulator(count), "columns", ())) for each in estimators}
+    needs, blanks = extras.needs | _needs(log, columns), dict[Any, Blank]()
+    if extras.by:
+        by, segmenting = segment_columns(log, extras.by)
+        needs, blanks["segments"] = needs | segmenting, partial(Segments, by, count)
+
+    counting = [name for name, wanted in columns.items() if "pair" in wanted]
+    tabular = extras.tables is not False or bool(counting)
+    labels = Needs(states=tabular and log.has_states, actions=tabular and "action" in log.roles)
+    view = view_for(log, choices, needs | labels)
+    rare = hardly_repeat(view) if tabular else None
+    if rare == "states" and not extras.tables:  # they then need not be sound
+        view = view_for(log, choices, needs)
+    untabular = _UNTABULAR.get("actions" if log.reading.get("density") or not labels.actions else rare or "")
+
+    skipped = None if extras.tables else rare
+    pair_table = extras.tables is not False and labels.actions and not skipped
+    if pair_table or (extras.tables is not False and labels.states and skipped != "states"):
+        blanks["visits"] = partial(Visits, bool(choices), extras.every_visit, pairs=pair_table)
+    if choices and (pair_table or not untabular):
+        blanks["target_probs"] = partial(TargetProbs, count)
+    if choices or needs.behavior:
+        blanks["propensity"] = partial(PropensitySums, count)
+    if settings.interval == "bound" and settings.return_range:
+        blanks["bound"] = partial(BettingBound, count, *settings.return_range)
+    if settings.quantiles or settings.cvar:
+        blanks["risk"] = partial(ReturnDistributions, count, settings.quantiles, settings.cvar)
+
+    # Estimators that have the same accumulator share its sums.
+    kinds: dict[Any, str] = {ReturnSums: "weighted"}
+    usable = [each for each in estimators if not (untabular and each.name in counting)]
+    owners = {each.name: kinds.setdefault(each.accumulator, each.name) for each in usable}
+    of_rewards = {
+        OfReward(r, name): partial(kind, count) for r in log.reward_names for kind, name in kinds.items()
+    }
+    blanks = {**of_rewards, **blanks, **extras.blanks}
+    return PassPlan(view, blanks, estimators, owners, bool(counting), untabular, rare)
+
+
+def _refuse_clashes(log: Log, targets: int, settings: Settings) -> None:
+    if settings.q_columns not in (0, targets):
+        raise UsageError(f"give --q-column and --v-column once for each target: {targets} here.")
+    if len(log.reward_names) > 1 and (settings.q_columns or settings.interval == "bound"):
+        option = "--q-column" if settings.q_columns else "--interval bound"
+        raise UsageError(f"{option} belongs to one reward. Score the rewards one at a time.")
+    if settings.requirements and not targets:
+        raise UsageError("a requirement is of a target's difference from the logging policy. Give --target.")
+    for requirement in settings.requirements:
+        requirement.reward_among(log.reward_names)
+
+
+def _needs(log: Log, columns: Mapping[str, set[str]]) -> Needs:
+    """Of the estimators, given the `columns` of each. The headline's come first."""
+    if "pair" in next(iter(columns.values())):
+        log.roles.require("action")
+    wanted = set().union(*columns.values())
+    numbers = [
+        log.roles.named(name, "the estimator") for name in sorted(wanted - {"state", "action", "pair"})
+    ]
+    return Needs(states="state" in wanted, actions="action" in wanted, numbers=tuple(numbers))

@@ -33,8 +33,7 @@ class LogCommand(click.Command):
             0, click.Argument(["log"], nargs=-1, required=True, type=click.Path(readable=False))
         )
         target = next((param for param in self.params if param.name == "target"), None)
-        for name, annotation in Reading.__annotations__.items():
-            kind, about = get_args(annotation)
+        for name, (kind, about) in command_line_options().items():
             described = _described(name, kind, about)
             if target and name.startswith("target_"):
                 described |= {"multiple": True, "callback": target.callback}
@@ -45,6 +44,12 @@ class LogCommand(click.Command):
             options = [p for p in self.get_params(ctx) if isinstance(p, ReadingOption) == reading]
             with formatter.section(title):
                 formatter.write_dl([record for p in options if (record := p.get_help_record(ctx))])
+
+
+def command_line_options() -> dict[str, tuple[object, Help]]:
+    """The reading options that have a help text. The others take Python objects."""
+    parts = {name: get_args(annotation) for name, annotation in Reading.__annotations__.items()}
+    return {name: (some[0], some[-1]) for name, some in parts.items() if some and isinstance(some[-1], Help)}
 
 
 def _described(name: str, kind: object, about: Help) -> dict[str, Any]:

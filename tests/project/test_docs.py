@@ -82,7 +82,7 @@ def test_every_option_is_in_the_reference(name):
 def test_a_command_mirrors_its_function(name):
     keywords = set(inspect.signature(getattr(mclog, name)).parameters) - {"keep_log"}
     if "reading" in keywords:
-        keywords = keywords - {"reading"} | set(Reading.__annotations__)
+        keywords = keywords - {"reading"} | set(Reading.__annotations__) - {"regressor", "classifier"}
     assert {param.name for param in main.commands[name].params} - {"as_json"} == keywords
 
 

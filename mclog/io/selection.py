@@ -25,7 +25,7 @@ Placed = tuple[Piece, Place]
 
 @dataclass(frozen=True)
 class Selection:
-    """`files` gives each file's name and rows. `parts` are in row order; none is empty, and one may span files."""
+    """`files` gives each file's name and rows. `parts` are in row order, never empty, and may span files."""
 
     schema: pl.Schema
     files: list[tuple[str, int]]

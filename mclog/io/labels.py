@@ -1,5 +1,6 @@
 """Labels that a reader cannot tell apart are one label, in logs and policies alike."""
 
+import numpy as np
 import polars as pl
 
 from mclog.io.dtypes import is_text
@@ -20,7 +21,7 @@ def canonical(labels: pl.Series) -> pl.Series:
     """
     if not is_text(labels.dtype):
         return labels
-    distinct = labels if labels.dtype == pl.String else labels.unique().cast(pl.String)
+    distinct = labels if labels.dtype == pl.String else _categories(labels).cast(pl.String)
     written = distinct.filter(distinct.str.contains(_IRREGULAR)).unique()
     if written.is_empty():
         return labels
@@ -40,3 +41,11 @@ def loose(labels: pl.Series) -> pl.Series:
     """
     text = canonical(labels.cast(pl.String)).str.normalize("NFKC").str.strip_chars().str.to_lowercase()
     return text.str.replace_all(r"\s+", " ").str.replace(r"(\w)\.$", "${1}")
+
+
+def _categories(labels: pl.Series) -> pl.Series:
+    """The categories in use. While their codes are small, to count them is quicker than to hash them."""
+    codes = labels.to_physical().drop_nulls()
+    if codes.is_empty() or (numbers := codes.to_numpy()).max() > len(labels):
+        return labels.unique()
+    return pl.Series(np.flatnonzero(np.bincount(numbers)), dtype=codes.dtype).cat.to(labels.dtype)

@@ -17,5 +17,11 @@ def test_labels_that_a_reader_can_tell_apart_stay_as_they_are():
     assert canonical(labels) is labels
 
 
+def test_only_the_categories_in_use_count():
+    labels = pl.Series(["a  b", "c", "c"], dtype=pl.Enum(["c", "a  b"]))
+    assert canonical(labels).to_list() == ["a b", "c", "c"]
+    assert canonical(rest := labels[1:]) is rest
+
+
 def test_loose_labels_ignore_case_and_a_full_stop():
     assert loose(pl.Series(["Hit.", " HIT", "h\u200bit"])).to_list() == ["hit"] * 3

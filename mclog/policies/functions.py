@@ -1,8 +1,9 @@
 """A function of the states, or a fitted classifier, as a target."""
 
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,8 +14,11 @@ from mclog.compiled import Floats, Ints
 from mclog.errors import MclogError
 from mclog.io.labels import canonical, loose
 from mclog.io.values import in_type
+from mclog.log.bins import is_vector
 from mclog.log.codes import with_plain_text
 from mclog.log.episodes import ActionProbs, Reader
+from mclog.log.layout import state_name
+from mclog.log.roles import matching
 from mclog.policies.targets import Policy
 from mclog.wording import counted, listed, shown
 
@@ -39,14 +43,20 @@ class FunctionTarget(Policy):
 
     function: Callable[[pl.DataFrame], Any]
     action_type: pl.DataType
+    # The state's columns that the log declares to be categories. Other text is given as plain text.
+    categories: Mapping[str, pl.DataType] = field(default_factory=dict)
+    # The function sees the numbers behind the bins, so a binned state does not tell what it does.
+    binned: bool = False
 
     def reader(self) -> Reader:
-        return lambda coded: self._of_logged(with_plain_text(coded.batch.states), coded.batch.frame["action"])
+        return lambda coded: self._of_logged(coded.batch.features, coded.batch.frame["action"])
 
     def lookup(self, pairs: pl.DataFrame) -> ActionProbs | None:
-        return self._of_logged(pairs.drop("action"), pairs["action"])
+        return None if self.binned else self._of_logged(pairs.drop("action"), pairs["action"])
 
-    def distribution(self, states: pl.DataFrame) -> pl.DataFrame:
+    def distribution(self, states: pl.DataFrame) -> pl.DataFrame | None:
+        if self.binned:
+            return None
         parts = [
             pl.DataFrame(
                 {
@@ -96,7 +106,7 @@ class FunctionTarget(Policy):
     def _answers(self, states: pl.DataFrame) -> Iterator[tuple[int, _Answer]]:
         """Checked answers in the log's type, each with the number of its first state."""
         for first in range(0, states.height, MOST_STATES):
-            part = states.slice(first, MOST_STATES)
+            part = states.slice(first, MOST_STATES).cast(dict(self.categories), strict=False)
             with _model_lock:
                 given = self.function(part)
             try:
@@ -127,6 +137,45 @@ class FunctionTarget(Policy):
                 f"{listed(probs[wrong[0]].tolist(), 8)} for {shown(states.row(int(wrong[0]), named=True))}."
             )
         return answer._replace(actions=actions, probs=probs / totals[:, None])
+
+
+class Classifier:
+    """A fitted model in scikit-learn's style, as a function that gives it states as it was fitted on them."""
+
+    def __init__(self, model: Any) -> None:
+        self.model, self.__name__ = model, type(model).__name__
+        if (classes := getattr(model, "classes_", None)) is None:
+            raise MclogError(
+                f"{self.__name__} is not a fitted classifier: it has no classes_. Fit it, or give a function "
+                "that turns its predictions into actions."
+            )
+        self.classes_ = classes
+
+    def __call__(self, states: pl.DataFrame) -> Any:
+        names = [str(name) for name in getattr(self.model, "feature_names_in_", ())]
+        # LightGBM makes up such names for the columns of an array.
+        inputs = self._frame(states, names) if names and names[0] != "Column_0" else self._array(states)
+        return getattr(self.model, "predict_proba", self.model.predict)(inputs)
+
+    def _frame(self, states: pl.DataFrame, names: list[str]) -> Any:
+        found = {name: matching(state_name(name), states.columns) for name in names}
+        if missing := [name for name, columns in found.items() if len(columns) != 1]:
+            raise MclogError(
+                f"{self.__name__} was fitted on {listed(missing, 8)}, which the state "
+                f"({listed(states.columns, 8)}) lacks. Name all its features with --state."
+            )
+        frame = pl.DataFrame({name: states[column] for name, (column,) in found.items()})
+        return frame.to_pandas() if "pandas" in sys.modules else frame
+
+    def _array(self, states: pl.DataFrame) -> Any:
+        parts = [np.array(c.to_list(), float) if is_vector(c.dtype) else c.to_numpy() for c in states]
+        array = np.column_stack([part.reshape(states.height, -1) for part in parts])
+        if (wanted := getattr(self.model, "n_features_in_", array.shape[1])) != array.shape[1]:
+            raise MclogError(
+                f"{self.__name__} was fitted on {counted(wanted, 'feature')}, but the state "
+                f"({listed(states.columns, 8)}) has {array.shape[1]:,}. Name them, in order, with --state."
+            )
+        return array
 
 
 def _classes(function: Any) -> Any:

@@ -1,7 +1,8 @@
 """Which episodes a policy was learned from, so that it is never scored on them unawares.
 
 A policy file's `learned_from` column reads `mclog/1 holdout=0.3 seed=0 log=<hex> ids=<hex> by_id=<hex>`, or
-for a log with no ids `by_order=<hex>`. The split and the hashes may change only with that format's version.
+for a log with no ids `by_order=<hex>`. Where whole units are held out it reads `mclog/2`, its `ids` are the
+units', and it ends in `by_unit=<hex>`. The splits and the hashes may change only with a new version.
 """
 
 import re
@@ -18,10 +19,9 @@ from mclog.log.codes import Codes
 from mclog.log.ids import mixed, stable_keys
 from mclog.wording import shown
 
-VERSION = 1
 _FORMAT = re.compile(
-    r"mclog/1 holdout=([\d.e-]+) seed=(\d{1,19}) log=([0-9a-f]{16}) ids=([0-9a-f]{16}) "
-    r"by_(id|order)=([0-9a-f]{128})"
+    r"mclog/(1|2) holdout=([\d.e-]+) seed=(\d{1,19}) log=([0-9a-f]{16}) ids=([0-9a-f]{16}) "
+    r"by_(id|order)=([0-9a-f]{128})(?: by_unit=([0-9a-f]{128}))?"
 )
 BUCKETS = 512
 # Unrelated logs agree by so many standard errors a few times in a million.
@@ -83,15 +83,17 @@ class Sketch:
 
 
 class Fingerprint:
-    """Sums of hashes of the finished episodes' actions and rewards: `log` without their ids, `ids` with them.
+    """Sums of hashes of the finished episodes' actions and rewards: alone, with ids, and with units.
 
     A sum ignores the order of episodes, and rewards count as float32, so both survive a change of format.
-    The sketches key an episode by its id, and by the episodes before it.
+    The sketches key an episode by its id or by the episodes before it, and by those together with its unit.
     """
 
     def __init__(self, keyed_by: frozenset[str]) -> None:
-        self.log = self.ids = 0
+        self.log = self.ids = self.units = 0
+        self.has_units = False
         self.sketches = {key: Sketch() for key in keyed_by}
+        self.unit_sketches = {key: Sketch() for key in keyed_by}
         self._actions = Codes()
 
     def add(self, batch: Batch) -> None:
@@ -103,25 +105,33 @@ class Fingerprint:
         hashes, choices = (
             mixed(h[finished]) for h in _episode_hashes(codes, actions, rewards, batch.offsets)
         )
-        keys = batch.identities[finished]
-        self._plus(int(hashes.sum()), int(mixed(hashes + keys).sum()))
+        ids, units = batch.identities[finished], None if batch.units is None else mixed(batch.units[finished])
+        self.has_units = units is not None
+        with_units = 0 if units is None else int(mixed(hashes + units).sum())
+        self._plus(int(hashes.sum()), int(mixed(hashes + ids).sum()), with_units)
         for key, sketch in self.sketches.items():
-            sketch.add(keys if key == "id" else _surroundings(choices), choices)
+            sketch.add(keys := ids if key == "id" else _surroundings(choices), choices)
+            if units is not None:
+                self.unit_sketches[key].add(keys + units, choices)
 
     def merge(self, other: Self) -> None:
-        self._plus(other.log, other.ids)
-        for key, sketch in self.sketches.items():
-            sketch.sums += other.sketches[key].sums
+        self._plus(other.log, other.ids, other.units)
+        self.has_units |= other.has_units
+        for key in self.sketches:
+            self.sketches[key].sums += other.sketches[key].sums
+            self.unit_sketches[key].sums += other.unit_sketches[key].sums
 
-    def _plus(self, log: int, ids: int) -> None:
+    def _plus(self, log: int, ids: int, units: int) -> None:
         self.log, self.ids = (self.log + log) % _WORD, (self.ids + ids) % _WORD
+        self.units = (self.units + units) % _WORD
 
 
 class Holdout(NamedTuple):
-    """Each episode is held out with probability `holdout`, as its id and the seed decide."""
+    """Each episode is held out with probability `holdout`, as the seed and its id or unit decide."""
 
     holdout: float
     seed: int
+    by_unit: bool = False
 
     @classmethod
     def checked(cls, holdout: float, seed: int) -> "Holdout":
@@ -130,7 +140,8 @@ class Holdout(NamedTuple):
         return cls(float(holdout), int(seed))
 
     def held_out(self, batch: Batch) -> Bools:
-        draws = mixed(batch.identities + mixed(np.array([self.seed], np.int64))).view(np.uint64)
+        keys = batch.units if self.by_unit and batch.units is not None else batch.identities
+        draws = mixed(keys + mixed(np.array([self.seed], np.int64))).view(np.uint64)
         return draws >> np.uint64(11) < self.holdout * 2.0**53
 
     def learning(self, batch: Batch) -> Bools:
@@ -139,24 +150,38 @@ class Holdout(NamedTuple):
 
 @dataclass(frozen=True)
 class LearnedFrom:
+    """What a policy file records of the log that taught it. The signs are those of a `Sketch`."""
+
     split: Holdout
     log: int
     ids: int
     keyed_by: str
     signs: bytes
+    unit_signs: bytes = b""
+
+    @classmethod
+    def of(cls, split: Holdout, fingerprint: Fingerprint, keyed_by: str) -> Self:
+        signs = fingerprint.sketches[keyed_by].signs()
+        if not split.by_unit:
+            return cls(split, fingerprint.log, fingerprint.ids, keyed_by, signs)
+        unit_signs = fingerprint.unit_sketches[keyed_by].signs()
+        return cls(split, fingerprint.log, fingerprint.units, keyed_by, signs, unit_signs)
 
     def __str__(self) -> str:
-        holdout, seed = self.split
+        holdout, seed, by_unit = self.split
         return (
-            f"mclog/{VERSION} holdout={float(holdout)!r} seed={seed} log={self.log:016x} ids={self.ids:016x} "
-            f"by_{self.keyed_by}={self.signs.hex()}"
-        )
+            f"mclog/{2 if by_unit else 1} holdout={float(holdout)!r} seed={seed} log={self.log:016x} "
+            f"ids={self.ids:016x} by_{self.keyed_by}={self.signs.hex()}"
+        ) + (f" by_unit={self.unit_signs.hex()}" if by_unit else "")
 
     def shares_episodes(self, fingerprint: Fingerprint) -> bool:
         return fingerprint.log == self.log or fingerprint.sketches[self.keyed_by].agrees(self.signs)
 
     def renumbered(self, fingerprint: Fingerprint) -> bool:
-        """Whether shared episodes may have other ids, as positions do after any change."""
+        """Whether shared episodes may have other ids, as positions do after any change, or other units."""
+        if self.split.by_unit:
+            same = fingerprint.unit_sketches[self.keyed_by].agrees(self.unit_signs)
+            return not (fingerprint.has_units and (same or fingerprint.units == self.ids))
         return fingerprint.ids != self.ids and (fingerprint.log == self.log or self.keyed_by == "order")
 
     def unseen(self, fingerprint: Fingerprint, policy: str, log: str) -> Holdout | None:
@@ -166,6 +191,11 @@ class LearnedFrom:
         way_out = "Score it on other episodes alone, or use --in-sample for a value that flatters it."
         if not self.split.holdout:
             raise MclogError(f"{policy} was learned from episodes of {log}, and none is held out. {way_out}")
+        if self.renumbered(fingerprint) and self.split.by_unit:
+            raise MclogError(
+                f"{policy} was learned from episodes of {log} with whole units held out, and those units "
+                f"cannot be found. Name the same column with --unit. Failing that: {way_out}"
+            )
         if self.renumbered(fingerprint):
             raise MclogError(
                 f"{policy} was learned from episodes of {log} under other ids, or in other places where "
@@ -179,9 +209,11 @@ def read_learned_from(text: str | None, policy: str) -> LearnedFrom | None:
     if text is None or not text.strip().casefold().startswith("mclog/"):
         return None
     try:
-        if (match := _FORMAT.fullmatch(text.strip().casefold())) and int(match[2]) < 1 << 63:
-            split = Holdout(float(match[1]), int(match[2]))
-            return LearnedFrom(split, int(match[3], 16), int(match[4], 16), match[5], bytes.fromhex(match[6]))
+        if match := _FORMAT.fullmatch(text.strip().casefold()):
+            version, holdout, seed, log, ids, keyed_by, *signs = match.groups("")
+            if int(seed) < 1 << 63 and (by_unit := version == "2") == bool(signs[1]):
+                split = Holdout(float(holdout), int(seed), by_unit)
+                return LearnedFrom(split, int(log, 16), int(ids, 16), keyed_by, *map(bytes.fromhex, signs))
     except ValueError:
         pass
     raise MclogError(

@@ -1,89 +1,152 @@
 """What the user means by a target: first what it needs of the log, then the policy itself."""
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from numbers import Real
+from os import PathLike
 from os.path import exists
+from pathlib import PurePath
+from typing import Any
 
 import polars as pl
 
 from mclog.errors import MclogError, UsageError
+from mclog.io.labels import canonical
+from mclog.io.values import in_type
 from mclog.log.bins import recorded_edges
-from mclog.log.layout import EXTRA, Chance, Needs
+from mclog.log.layout import EXTRA, Chance, Needs, state_name
 from mclog.log.log import Log, View
 from mclog.log.roles import matching
 from mclog.options import Reading, option
 from mclog.policies.counted import counted_policy, logged_actions
-from mclog.policies.functions import FunctionTarget
+from mclog.policies.functions import Classifier, FunctionTarget
 from mclog.policies.holdout import LearnedFrom, read_learned_from
 from mclog.policies.table import PolicyFile, load_policy
-from mclog.policies.targets import ColumnTarget, Policy, TableTarget, UniformTarget
+from mclog.policies.targets import (
+    ActionColumnTarget,
+    AvailableTarget,
+    ColumnTarget,
+    Policy,
+    TableTarget,
+    UniformTarget,
+)
+from mclog.wording import listed, shown
 
 # Every pair of them is summed.
 MOST_TARGETS = 200
-_COLUMN_ROLES = ("target_prob", "target_logp")
+# A chart has room for a name of so many letters.
+LONGEST_NAME = 28
+_COLUMN_ROLES = ("target_prob", "target_logp", "target_action")
+_ALWAYS = re.compile(r"(?is)\s*always\s*:(.*)")
+_POLICY_WORD = re.compile(r"(?is)\s*(uniform|always\s*:.*|.*\.([ct]sv|parquet|jsonl?|xlsx))\s*")
 
 
 @dataclass(frozen=True)
 class TargetSpec:
+    """A policy before the log is read. `bind` makes it, from a view that has the columns in `needs`."""
+
     name: str
     needs: Needs
     bind: Callable[[View], Policy]
     paths: list[str] = field(default_factory=list)
     learned_from: LearnedFrom | None = None
 
+    def named(self, name: str) -> "TargetSpec":
+        return replace(self, name=name, bind=lambda view: replace(self.bind(view), name=name))
+
 
 def choose_target(log: Log, given: object) -> TargetSpec | None:
-    """`given` is `uniform`, a policy table, the name of a column, a function, or None for `target_prob`."""
+    """`given` is anything that `estimate` takes as its target, or None for the log's own column."""
     if given is None:
         role = next((role for role in _COLUMN_ROLES if role in log.roles), None)
         if role and log.roles.twins.get(role):
             log.roles.named(role, option(role))
-        return _column(log.roles[role], role == "target_logp") if role else None
-    if any(log.reading.get(role) for role in _COLUMN_ROLES):
-        raise UsageError("give the target once: with --target, --target-prob or --target-logp.")
-    if isinstance(given, str) and given.strip().casefold() == "uniform":
-        _refuse_densities(log, given)
-        return TargetSpec(
-            "uniform", Needs(actions=True), lambda view: UniformTarget("uniform", logged_actions(view))
+        return _column(log, role, log.roles[role]) if role else None
+    if any(log.reading.get(role) and role in log.roles for role in _COLUMN_ROLES):
+        raise UsageError(
+            "give the target once: with --target, --target-prob, --target-logp or --target-action."
         )
-    if isinstance(given, str) and not exists(given) and matching(given, log.roles.present):
-        column = log.roles.named(given, "--target")
-        return _column(column, column in log.roles.columns.get("target_logp", ()))
-    if callable(given):
-        if not log.has_states:
-            log.roles.require("state")
-        name = getattr(given, "__name__", "<lambda>").replace("<lambda>", "the target function")
-        _refuse_densities(log, name)
-        needs = Needs(states=True, actions=True)
-        return TargetSpec(name, needs, lambda view: FunctionTarget(name, given, view.action_type))
+    if isinstance(given, str) and given.strip().casefold() == "uniform":
+        return _uniform(log)
+    if isinstance(given, str) and not exists(given):
+        if matching(given, log.roles.present):
+            column = log.roles.named(given, "--target")
+            roles = [role for role in _COLUMN_ROLES if column in log.roles.columns.get(role, ())]
+            return _column(log, roles[0] if roles else "target_prob", column)
+        if always := _ALWAYS.fullmatch(given):
+            return _always(log, given.strip(), always[1].strip())
+    if callable(given) or _is_model(given):
+        return _function(log, given if callable(given) else Classifier(given))
     return choose_table(log, load_policy(given))
 
 
-def named_columns(reading: Reading) -> list[Chance]:
-    """Take the targets' columns out of the reading options, for a command that accepts several."""
-    given = {"target_prob": reading.pop("target_prob", None), "target_logp": reading.pop("target_logp", None)}
+def named_columns(reading: Reading) -> list[tuple[str, str]]:
+    """Take the targets' roles and columns out of the reading options, for a command that accepts several."""
+    options: Any = reading
+    return [(role, str(name)) for role in _COLUMN_ROLES for name in _several(options.pop(role, None))]
+
+
+def choose_targets(log: Log, given: object, columns: Sequence[tuple[str, str]]) -> list[TargetSpec]:
+    """A list or a dict of targets, and `columns`, under names that differ. With neither, the log's own."""
+    if isinstance(given, Mapping) and _names_policies(log, given):
+        found = [spec.named(name) for name, policy in given.items() if (spec := choose_target(log, policy))]
+    else:
+        found = [spec for target in _several(given) if (spec := choose_target(log, target))]
+    found += [_column(log, role, log.roles.named(name, option(role))) for role, name in columns]
+    if not found and (own := choose_target(log, None)):
+        return [own]
+    if len(found) > MOST_TARGETS:
+        raise UsageError(f"{len(found):,} targets are more than the limit of {MOST_TARGETS}.")
+    # Frames, dicts and lambdas have no name of their own, and the logging policy has taken one.
+    names = ["logging policy", *(spec.name for spec in found)]
     return [
-        Chance(str(name), role == "target_logp") for role, names in given.items() for name in _several(names)
+        spec.named(f"target {place}") if names.count(spec.name) > 1 else spec
+        for place, spec in enumerate(found, 1)
     ]
 
 
-def choose_targets(log: Log, given: object, columns: Sequence[Chance]) -> list[TargetSpec]:
-    """A list of targets and `columns`, under names that differ. With neither, the log's own, if any."""
-    found = [choose_target(log, target) for target in _several(given)]
-    found += [_column(log.roles.named(name, "a target"), logarithm) for name, logarithm in columns]
-    choices = [choice for choice in found or [choose_target(log, None)] if choice]
-    if len(choices) > MOST_TARGETS:
-        raise UsageError(f"{len(choices):,} targets are more than the limit of {MOST_TARGETS}.")
-    names = [choice.name for choice in choices]
-    # Frames, dicts and lambdas have no name of their own.
-    return [
-        replace(choice, name=f"target {place}") if names.count(choice.name) > 1 else choice
-        for place, choice in enumerate(choices, 1)
-    ]
+def with_short_names(specs: list[TargetSpec]) -> list[TargetSpec]:
+    """If a path is too long for a chart, name each file by as little of its path as tells it apart."""
+    paths = {s.name: PurePath(s.name).parts for s in specs if s.paths and s.paths[0].startswith(s.name)}
+    if max(map(len, paths), default=0) <= LONGEST_NAME:
+        return specs
+    others = [PurePath(spec.name).parts for spec in specs]
+
+    def short(parts: tuple[str, ...]) -> str:
+        ends = (parts[-n:] for n in range(1, len(parts) + 1))
+        end = next((end for end in ends if sum(other[-len(end) :] == end for other in others) == 1), parts)
+        return str(PurePath(*end))
+
+    return [spec.named(short(paths[spec.name])) if spec.name in paths else spec for spec in specs]
 
 
 def _several(given: object) -> list[object]:
     return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+
+
+def _is_model(given: object) -> bool:
+    return hasattr(type(given), "predict") or hasattr(type(given), "predict_proba")
+
+
+def _names_policies(log: Log, given: Mapping[Any, Any]) -> bool:
+    """Whether a dict is `{name: policy}`, and not `{state: action}` or `{state: {action: prob}}`."""
+
+    def may_be_policy(value: object) -> bool:
+        if isinstance(value, str):
+            return bool(_POLICY_WORD.fullmatch(value) or exists(value) or matching(value, log.roles.present))
+        is_table = (
+            isinstance(value, Mapping | PathLike) or hasattr(value, "columns") or hasattr(value, "to_frame")
+        )
+        return is_table or callable(value) or _is_model(value)
+
+    def is_distribution(value: object) -> bool:
+        if not isinstance(value, Mapping) or not all(isinstance(prob, Real) for prob in value.values()):
+            return False
+        return sum(value.values()) in (0, 1, 100) or any(prob % 1 for prob in value.values())
+
+    named = bool(given) and all(isinstance(name, str) and may_be_policy(given[name]) for name in given)
+    return named and not (log.has_states and any(map(is_distribution, given.values())))
 
 
 def _refuse_densities(log: Log, name: str) -> None:
@@ -94,9 +157,55 @@ def _refuse_densities(log: Log, name: str) -> None:
         )
 
 
-def _column(name: str, logarithm: bool) -> TargetSpec:
-    target = ColumnTarget(name, EXTRA + name, logarithm)
-    return TargetSpec(name, Needs(targets=(Chance(name, logarithm),)), lambda view: target)
+def _column(log: Log, role: str, name: str) -> TargetSpec:
+    if role != "target_action":
+        chance = Chance(name, role == "target_logp")
+        target = ColumnTarget(name, EXTRA + name, chance.logarithm)
+        return TargetSpec(name, Needs(targets=(chance,)), lambda view: target)
+    _refuse_densities(log, name)
+    if name in log.roles.columns.get(role, ()):
+        return TargetSpec(name, Needs(target_action=True), lambda view: ActionColumnTarget(name, role))
+    needs = Needs(actions=True, labels=(name,))
+    return TargetSpec(name, needs, lambda view: ActionColumnTarget(name, EXTRA + name))
+
+
+def _uniform(log: Log) -> TargetSpec:
+    _refuse_densities(log, name := "uniform")
+    if "available" in log.roles:
+        return TargetSpec(name, Needs(actions=True, available=True), lambda view: AvailableTarget(name))
+    return TargetSpec(name, Needs(actions=True), lambda view: UniformTarget(name, logged_actions(view)))
+
+
+def _always(log: Log, name: str, written: str) -> TargetSpec:
+    _refuse_densities(log, name)
+
+    def bind(view: View) -> Policy:
+        action = canonical(in_type(pl.Series("action", [written]), view.action_type))
+        # The first rows mostly have it, which spares a pass.
+        early = next(view.frames())["action"].cast(view.action_type)
+        if not (early == action).any() and not ((logged := logged_actions(view)) == action).any():
+            raise MclogError(
+                f"{log.name} never has the action '{shown(written)}', so it cannot score {shown(name)}. "
+                f"Its actions are {listed(logged.to_list(), 10)}."
+            )
+        return UniformTarget(name, action)
+
+    return TargetSpec(name, Needs(actions=True), bind)
+
+
+def _function(log: Log, function: Callable[[pl.DataFrame], Any]) -> TargetSpec:
+    if not log.has_states:
+        log.roles.require("state")
+    name = getattr(function, "__name__", "<lambda>").replace("<lambda>", "the target function")
+    _refuse_densities(log, name)
+
+    def bind(view: View) -> Policy:
+        declared = {state_name(column): dtype for column, dtype in getattr(log.source, "categories", {}).items()}
+        texts = [column for column, dtype in view.feature_schema.items() if dtype == pl.String]
+        categories = {column: declared[column] for column in texts if column in declared}
+        return FunctionTarget(name, function, view.action_type, categories, bool(view.layout.bins))
+
+    return TargetSpec(name, Needs(features=True, actions=True), bind)
 
 
 def choose_table(log: Log, policy: PolicyFile) -> TargetSpec:
@@ -109,26 +218,15 @@ def choose_table(log: Log, policy: PolicyFile) -> TargetSpec:
         return TableTarget(policy.name, policy.typed(states, view.action_type, log.roles["action"]))
 
     learned_from = read_learned_from(policy.recorded.get("learned_from"), policy.name)
-    return TargetSpec(
-        policy.name, Needs(states=log.has_states, actions=True), bind, policy.paths, learned_from
-    )
+    needs = Needs(states=log.has_states, actions=True)
+    return TargetSpec(policy.name, needs, bind, policy.paths, learned_from)
 
 
 def choose_behavior(log: Log) -> TargetSpec:
     """The logging policy: its logged probabilities, or if the user asks, its logged frequencies."""
     if log.reading.get("estimate_behavior"):
-        return TargetSpec("counted", Needs(states=log.has_states, actions=True), _counted)
+        needs = Needs(states=log.has_states, actions=True)
+        return TargetSpec("counted", needs, lambda view: TableTarget("counted", counted_policy(view)))
     role = "behavior_prob" if "behavior_prob" in log.roles else "behavior_logp"
-    return TargetSpec(
-        role, Needs(behavior=True), lambda view: ColumnTarget(role, role, role == "behavior_logp")
-    )
-
-
-def _counted(view: View) -> Policy:
-    table, states = counted_policy(view)
-    if view.rows >= 100 and states > view.rows / 2:
-        raise MclogError(
-            f"{view.log.name}: --estimate-behavior counts actions by state, but the states hardly repeat "
-            f"({states:,} in {view.rows:,} rows). Group them with --bins, or name fewer columns with --state."
-        )
-    return TableTarget(table.name, table)
+    policy = ColumnTarget(role, role, role == "behavior_logp")
+    return TargetSpec(role, Needs(behavior=True), lambda view: policy)

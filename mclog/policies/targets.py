@@ -8,11 +8,12 @@ import numpy as np
 import polars as pl
 
 from mclog.errors import MclogError
-from mclog.log.codes import CodedBatch
+from mclog.io.values import in_type
+from mclog.log.codes import CodedBatch, with_plain_text
 from mclog.log.episodes import ActionProbs, Reader
 from mclog.policies.table import PolicyTable
 from mclog.stats.growth import grown
-from mclog.wording import counted, shown
+from mclog.wording import counted, listed, shown
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Policy(ABC):
     """π(a|s). Every kind answers for the logged actions, and some for any state and action too."""
 
     name: str
-    # Whether it is known only through the log's own rows.
+    # Whether it is a column of probabilities, which may be rounded or belong to other actions.
     from_column: ClassVar[bool] = False
     # Whether `settled` has anything to do.
     needs_settling: ClassVar[bool] = False
@@ -60,6 +61,36 @@ class ColumnTarget(Policy):
 
     def reader(self) -> Reader:
         return lambda coded: ActionProbs(coded.batch.numbers(self.column), self.logarithm)
+
+
+@dataclass(frozen=True)
+class ActionColumnTarget(Policy):
+    """A column that holds the action that the target would take."""
+
+    column: str  # of a batch
+
+    def reader(self) -> Reader:
+        return lambda coded: self._agrees(*with_plain_text(coded.batch.frame[self.column, "action"]))
+
+    def _agrees(self, given: pl.Series, logged: pl.Series) -> ActionProbs:
+        if (chosen := in_type(given, logged.dtype)).has_nulls():
+            raise MclogError(
+                f"{self.name} must hold actions of the log's type, {logged.dtype}, but has "
+                f"{listed(given.filter(chosen.is_null()).unique(maintain_order=True).to_list(), 5)}."
+            )
+        return ActionProbs((chosen == logged).cast(pl.Float64).to_numpy())
+
+
+@dataclass(frozen=True)
+class AvailableTarget(Policy):
+    """An equal choice among the actions that each row has on offer, as a list or as their number."""
+
+    def reader(self) -> Reader:
+        def read(coded: CodedBatch) -> ActionProbs:
+            offer = coded.batch.frame["available"]
+            return ActionProbs(1 / (offer.list.len() if offer.dtype == pl.List else offer).to_numpy())
+
+        return read
 
 
 @dataclass(frozen=True)

@@ -90,6 +90,36 @@ def continuous(rng):
     return drawn(rng, states, softmax(states @ rng.normal(size=(3, int(rng.integers(2, 5))))))
 
 
+def sampled_by_outcome(rng):
+    """Rewards follow the actions, and one in ten of the episodes that earn little is kept."""
+    log = tabular(rng, 10_000, 5).with_columns(reward=(pl.col("action") == 0).cast(float))
+    rich = pl.col("reward").mean().over("episode") > 0.6
+    kept = pl.lit(rng.random(len(log))).first().over("episode") < 0.1
+    return log.with_columns(sample_weight=pl.when(rich).then(1).otherwise(10)).filter(rich | kept)
+
+
+def sticky_users(rng):
+    """Each user is put in one arm for good, and a few come very often. An arm is an action, or a model."""
+    users, share = int(rng.choice([20, 200])), rng.choice([0.05, 0.5, 0.9])
+    user = (
+        np.minimum(rng.zipf(1.2, 4000), 10**6) % users if rng.integers(2) else rng.integers(users, size=4000)
+    )
+    arm = (rng.random(users) < share)[user]
+    action = arm + 2 * rng.integers(rng.choice([1, 30]), size=4000)
+    columns = {"episode": range(4000), "user": user, "action": action, "reward": rng.normal(size=4000)}
+    return pl.DataFrame(
+        columns | {"behavior_prob": np.where(arm, share, 1 - share), "target_prob": 1.0 * arm}
+    )
+
+
+def epsilon_greedy(rng, rows, epsilon, target, actions=7):
+    """One step an episode. The target is ε-greedy too."""
+    states = rng.integers(10, size=rows)
+    greedy = np.arange(actions) == (states % actions)[:, None]
+    chances = (e / actions + (1 - e) * greedy for e in (epsilon, target))
+    return drawn(rng, states, *chances).with_columns(episode=pl.int_range(rows))
+
+
 SOUND = [
     tabular,
     tiny,
@@ -101,6 +131,8 @@ SOUND = [
     hidden_context,
     masked,
     continuous,
+    sampled_by_outcome,
+    sticky_users,
 ]
 
 

@@ -99,3 +99,146 @@ def test_the_finding_does_not_depend_on_how_the_work_is_split(kind, request):
     whole = mclog.check(log).problems
     request.getfixturevalue("tiny_batches")
     assert whole and mclog.check(log).problems == whole
+
+
+def verdicts(log, **options):
+    """The verdict and the lower ends of the intervals, from each command."""
+    targets = [
+        mclog.estimate(log, target="uniform", **options).target,
+        mclog.estimate(log, target="uniform", tables=False, **options).target,
+        *mclog.compare(log, target=["uniform", "always:0"], **options).targets,
+    ]
+    return {(target.verdict, target.ci_low, target.difference.ci_low) for target in targets}
+
+
+NO_VERDICT = {("inconclusive", None, None)}
+
+
+@pytest.mark.parametrize("kind", [logs.drifting, logs.continuous])
+def test_no_command_gives_a_verdict_on_a_shifted_column(kind):
+    log = logs.shifted(kind(np.random.default_rng(6)).drop("target_prob", strict=False))
+    assert verdicts(log) == NO_VERDICT
+    said = " ".join(note.message for note in mclog.estimate(log, target="uniform").notes)
+    assert "shifted by a row: each action's probability is on the next row" in said
+    if kind is logs.drifting:
+        assert mclog.improve(log).holdout.target.ci_low is None
+        assert mclog.report(log, target="uniform").estimate.target.ci_low is None
+
+
+def test_certainty_gets_no_verdict():
+    log = pl.DataFrame({"state": "s", "action": [0, 1] * 50, "reward": [1, 0] * 50, "behavior_prob": 1.0})
+    assert verdicts(log, bandit=True) == NO_VERDICT
+
+
+def trial(low, high, steps):
+    rng = np.random.default_rng(7)
+    risk = np.floor(rng.random(1500) * steps) / steps
+    chance = low + (high - low) * risk
+    treated = 1 * (rng.random(1500) < chance)
+    return pl.DataFrame({"state": risk, "action": treated, "reward": risk, "propensity_score": chance})
+
+
+@pytest.mark.parametrize(
+    "log", [(0.3, 0.3, 1), (0.7, 0.7, 1), (0.44, 0.68, 2), (0.1, 0.9, 1e9), (0.6, 0.9, 1e9)]
+)
+def test_the_probability_of_treatment_is_refused_until_it_is_named_so(log):
+    log, options = trial(*log), {"bandit": True, "target": "always:0"}
+    with pytest.raises(mclog.MclogError, match="of action 1, whichever.*--treatment-prob propensity_score"):
+        mclog.estimate(log, **options)
+    assert codes(log, **options) == ["refused"]
+    assert codes(log, treatment_prob="propensity_score", **options) == []
+    own = log.with_columns(propensity_score=(1 - pl.col("action") - pl.col("propensity_score")).abs())
+    assert codes(own, **options) == []
+    with pytest.raises(mclog.MclogError, match="Use --behavior-prob propensity_score"):
+        mclog.estimate(own, treatment_prob="propensity_score", **options)
+
+
+@pytest.mark.parametrize("target", [0.15, 1.0])
+def test_rounding_that_biases_the_value_is_named(target):
+    log = logs.epsilon_greedy(np.random.default_rng(8), 20_000, 0.1, target)
+    assert codes(log) == []
+    log = log.with_columns(pl.col("behavior_prob").round(2))
+    (problem,) = mclog.check(log).problems
+    assert (problem.code, "Rounding to 2 decimals" in problem.message) == ("rounded_probabilities", True)
+    assert mclog.estimate(log).target.ci_low is None
+
+
+@pytest.mark.parametrize("actions", [3, 7])
+def test_a_rounded_equal_choice_is_harmless(actions):
+    log = logs.epsilon_greedy(np.random.default_rng(9), 20_000, 1, 1, actions)
+    assert codes(log.with_columns(pl.col("behavior_prob").round(2))) == []
+
+
+def test_a_target_fitted_on_the_scored_rows_gets_no_verdict_and_spoils_no_other():
+    log = logs.continuous(np.random.default_rng(10)).with_columns(episode=pl.int_range(2000))
+    memorised = log.with_columns(fitted=0.92 * pl.col("behavior_prob") + 0.08 * (pl.col("reward") > -0.5))
+    table = pl.DataFrame({"state": range(2000), "action": log["action"]})
+    by_name = {t.name: t for t in mclog.compare(memorised, target=["fitted", "uniform"]).targets}
+    assert 1 < by_name["fitted"].mean_weight < 1.1
+    assert (by_name["fitted"].ci_low, by_name["uniform"].ci_low is None) == (None, False)
+    (problem,) = mclog.check(log.with_columns(state="episode"), target=table).problems
+    assert (problem.code, "fitted on these episodes" in problem.message) == ("impossible_probabilities", True)
+
+
+def test_an_excess_that_only_whole_episodes_show_is_caught():
+    """The target's probability depends on what the episode does next, and is ½ on average at every step."""
+    pairs = np.random.default_rng(11).integers(2, size=(1000, 2))
+    agree = (pairs[:, 0] == pairs[:, 1]).repeat(2)
+    log = pl.DataFrame({"episode": np.arange(1000).repeat(2), "action": pairs.ravel(), "reward": 1.0})
+    assert codes(log.with_columns(behavior_prob=0.5, target_prob=0.1 + 0.8 * agree)) == [
+        "impossible_probabilities"
+    ]
+
+
+def test_rows_sampled_by_outcome_pass_only_with_their_weights():
+    log = logs.sampled_by_outcome(np.random.default_rng(12))
+    assert codes(log) == []
+    assert codes(log, sample_weight="none") != []
+    assert codes(logs.shifted(log)) == ["too_frequent_action"]
+    assert codes(log.with_columns(target_prob=0.9)) == ["ratio_above_one"]
+
+
+def test_users_who_keep_one_arm_are_one_draw_each_and_others_are_not():
+    sticky = [logs.sticky_users(np.random.default_rng(seed)) for seed in range(6)]
+    assert not any(codes(log) for log in sticky)
+    assert any(codes(log, unit="none") for log in sticky)
+    log = logs.drifting(np.random.default_rng(13)).with_columns(user=pl.col("episode") % 10)
+    assert codes(logs.shifted(log)) == ["too_frequent_action"]
+    assert codes(log.with_columns(target_prob=1.2 * pl.col("behavior_prob").clip(0, 0.8))) == [
+        "ratio_above_one"
+    ]
+
+
+@pytest.mark.parametrize("order", ["action", "reward"])
+def test_a_long_log_is_sampled_all_over_however_it_is_sorted(order, monkeypatch):
+    monkeypatch.setattr("mclog.diagnostics.propensity.SAMPLED_ROWS", 2000)
+    log = logs.tabular(np.random.default_rng(14), 20_000, 5, 3).drop("episode", "target_prob")
+    log = log.with_columns(reward=pl.col("reward") + pl.col("action"))
+    assert codes(log.sort(order), bandit=True) == []
+    assert codes(pl.concat([log[:12_000], logs.shifted(log[12_000:])]), bandit=True) == [
+        "too_frequent_action"
+    ]
+
+
+@pytest.mark.parametrize(
+    "state",
+    [
+        [None, 1.5],
+        [float("nan"), 1.0],
+        [b"a", b"b"],
+        ["x" * 500, None],
+        [[[1]], [[2, 3]]],
+        [[], [1.0]],
+        [True, None],
+    ],
+)
+def test_any_state_can_be_tested_without_the_tables(state):
+    log = logs.tabular(np.random.default_rng(1), 2000, 2, 3)
+    log = log.with_columns(state=pl.Series(state).gather(log["state"]))
+    assert mclog.estimate(log, tables=False).target.ci_low is not None
+    assert mclog.estimate(logs.shifted(log), tables=False).target.ci_low is None
+
+
+def test_a_single_row_has_its_summary():
+    log = pl.DataFrame({"action": [0], "reward": [1], "behavior_prob": [0.5]})
+    assert mclog.check(log, bandit=True).probabilities.smallest == 0.5

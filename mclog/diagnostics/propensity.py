@@ -382,7 +382,7 @@ class _ColumnTest:
         if evidence < (math.log(20) if weights_too_heavy else ENOUGH_EVIDENCE):
             return
         # If the column is settled before the draw, each of its ranges is a group like any other.
-        by_column = bets.Grouping.of(_ranges(probs), actions)
+        by_column = bets.Grouping.of(_ranges(probs.round(6)), actions)
         for treated in (1, 0):
             own = np.where(actions == treated, probs, 1 - probs)
             # The scores of a greedy policy are above ½ too, but do not say which action it takes.

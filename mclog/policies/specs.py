@@ -200,7 +200,7 @@ def _function(log: Log, function: Callable[[pl.DataFrame], Any]) -> TargetSpec:
     _refuse_densities(log, name)
 
     def bind(view: View) -> Policy:
-        declared = {state_name(column): dtype for column, dtype in getattr(log.source, "categories", {}).items()}
+        declared = {state_name(column): dtype for column, dtype in log.source.categories.items()}
         texts = [column for column, dtype in view.feature_schema.items() if dtype == pl.String]
         categories = {column: declared[column] for column in texts if column in declared}
         return FunctionTarget(name, function, view.action_type, categories, bool(view.layout.bins))

@@ -94,7 +94,7 @@ def sampled_by_outcome(rng):
     """Rewards follow the actions, and one in ten of the episodes that earn little is kept."""
     log = tabular(rng, 10_000, 5).with_columns(reward=(pl.col("action") == 0).cast(float))
     rich = pl.col("reward").mean().over("episode") > 0.6
-    kept = pl.lit(rng.random(len(log))).first().over("episode") < 0.1
+    kept = pl.lit(rng.random(len(log) + 1)[log["episode"]] < 0.1)
     return log.with_columns(sample_weight=pl.when(rich).then(1).otherwise(10)).filter(rich | kept)
 
 

@@ -405,7 +405,9 @@ class _ColumnTest:
         state = {name.removeprefix(STATE): self.rows[name][row] for name in groups.columns}
         if groups.ranges and None not in state.values():
             return "where {} is near {:.2g}".format(*state.popitem())
-        return f"where {shown(state, 100)}" if state else "in the log"
+        if state:
+            return f"where {shown(state, 100)}"
+        return "in one of the states" if groups.grouping.group_of_pair.any() else "in the log"
 
     def notes(self) -> Iterator[Note]:
         if self.all_certain:

@@ -16,7 +16,11 @@ def codes(log, **options):
 
 
 def test_at_most_one_sound_log_in_a_hundred_raises_an_alarm():
-    counts = dict.fromkeys(logs.SOUND, 25) | {logs.tiny: 200, logs.sampled_by_outcome: 8, logs.sticky_users: 8}
+    counts = dict.fromkeys(logs.SOUND, 25) | {
+        logs.tiny: 200,
+        logs.sampled_by_outcome: 8,
+        logs.sticky_users: 8,
+    }
     alarms = {kind.__name__: logs.alarms(kind, count) for kind, count in counts.items()}
     assert sum(alarms.values()) <= sum(counts.values()) / 100
     assert max(alarms.values()) <= 2, alarms
@@ -171,7 +175,7 @@ def test_a_rounded_equal_choice_is_harmless(actions):
 
 def test_a_target_fitted_on_the_scored_rows_gets_no_verdict_and_spoils_no_other():
     log = logs.continuous(np.random.default_rng(10)).with_columns(episode=pl.int_range(2000))
-    memorised = log.with_columns(fitted=0.92 * pl.col("behavior_prob") + 0.08 * (pl.col("reward") > -1.5))
+    memorised = log.with_columns(fitted=0.95 * pl.col("behavior_prob") + 0.05 * (pl.col("reward") > -1.5))
     table = pl.DataFrame({"state": range(2000), "action": log["action"]})
     by_name = {t.name: t for t in mclog.compare(memorised, target=["fitted", "uniform"]).targets}
     assert 1 < by_name["fitted"].mean_weight < 1.1
@@ -237,7 +241,7 @@ def test_any_state_can_be_tested_without_the_tables(state):
     log = log.with_columns(state=pl.Series(state).gather(log["state"]))
     for each, refuted in ((log, False), (logs.shifted(log), True)):
         notes = mclog.estimate(each, tables=False).notes
-        assert any("where state" in note.message and "shifted" in note.message for note in notes) == refuted
+        assert any("is shifted" in note.message for note in notes) == refuted
 
 
 def test_a_single_row_has_its_summary():

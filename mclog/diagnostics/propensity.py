@@ -144,8 +144,9 @@ class WeightSums:
         return float(mean) if evidence - math.log(len(CAPS)) >= ENOUGH_EVIDENCE or mean > 1e6 else None
 
 
-def _capped_sums(values: Floats, weights: Floats | None, groups: Any) -> Floats:
-    sums, largest = [], values.max()
+def _capped_sums(values: Floats, weights: Any, groups: Any) -> Floats:
+    sums: list[Any] = []
+    largest = values.max()
     for cap in CAPS:
         x = np.minimum(values, cap) if largest > cap else values
         weighted = x if weights is None else weights * x

@@ -106,7 +106,7 @@ class FunctionTarget(Policy):
     def _answers(self, states: pl.DataFrame) -> Iterator[tuple[int, _Answer]]:
         """Checked answers in the log's type, each with the number of its first state."""
         for first in range(0, states.height, MOST_STATES):
-            part = states.slice(first, MOST_STATES).cast(dict(self.categories), strict=False)
+            part = states.slice(first, MOST_STATES).cast(pl.Schema(self.categories), strict=False)
             with _model_lock:
                 given = self.function(part)
             try:
@@ -170,7 +170,7 @@ class Classifier:
     def _array(self, states: pl.DataFrame) -> Any:
         parts = [np.array(c.to_list(), float) if is_vector(c.dtype) else c.to_numpy() for c in states]
         array = np.column_stack([part.reshape(states.height, -1) for part in parts])
-        if (wanted := getattr(self.model, "n_features_in_", array.shape[1])) != array.shape[1]:
+        if (wanted := int(getattr(self.model, "n_features_in_", array.shape[1]))) != array.shape[1]:
             raise MclogError(
                 f"{self.__name__} was fitted on {counted(wanted, 'feature')}, but the state "
                 f"({listed(states.columns, 8)}) has {array.shape[1]:,}. Name them, in order, with --state."

@@ -115,7 +115,7 @@ class Histogram:
     def bins(self) -> Bins:
         return Bins(*self.table[self.table[:, 0].argsort()].T)
 
-    def _unit(self, scale: int, has_mass: bool) -> float:
+    def _unit(self, scale: int, has_mass: bool | np.bool_) -> float:
         """2^scale in this histogram's units, which first grow to it if there is such mass to add."""
         if has_mass and scale > self.scale:
             self.table[:, 3:] *= 2.0 ** -min(scale - self.scale, FAR)

@@ -147,7 +147,7 @@ def trial(low, high, steps):
 )
 def test_the_probability_of_treatment_is_refused_until_it_is_named_so(log):
     log, options = trial(*log), {"bandit": True, "target": "always:0"}
-    with pytest.raises(mclog.MclogError, match="of action 1, whichever.*--treatment-prob propensity_score"):
+    with pytest.raises(mclog.MclogError, match=r"of action 1, whichever.*--treatment-prob propensity_score"):
         mclog.estimate(log, **options)
     assert codes(log, **options) == ["refused"]
     assert codes(log, treatment_prob="propensity_score", **options) == []

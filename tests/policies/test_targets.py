@@ -49,7 +49,7 @@ def test_a_classifiers_columns_are_its_classes(actions):
 def test_columns_with_no_names_must_cover_the_logs_actions(actions, frame):
     log = bandit(actions)
     tree = DecisionTreeClassifier().fit(log.select("x"), log["best"])
-    with pytest.raises(mclog.MclogError, match="2 columns with no names.* 0 to 1, but the log has 2"):
+    with pytest.raises(mclog.MclogError, match=r"2 columns with no names.* 0 to 1, but the log has 2"):
         value(log, state="x", target=lambda states: frame(tree.predict_proba(states)))
 
 
@@ -57,7 +57,7 @@ def test_a_functions_labels_follow_the_rule_for_logs():
     log = bandit(["go left", "stay", "café"])
     answers = {True: "go\u00a0 left", False: "cafe\u0301\u200b"}
     assert value(log, state="x", target=lambda states: [answers[x < 0] for x in states["x"]]) == 1
-    with pytest.raises(mclog.MclogError, match="gave the action 'Stay.', but the log has 'stay'"):
+    with pytest.raises(mclog.MclogError, match=r"gave the action 'Stay\.', but the log has 'stay'"):
         value(log, state="x", target=lambda states: {"Stay.": np.full(len(states), 0.5), "café": 0.5})
 
 

@@ -133,6 +133,7 @@ class PolicyFile:
             if clash := [name for name in states if name in _OWN_COLUMNS]:
                 raise MclogError(f"a state's column cannot be called {clash[0]}. Rename it in the log.")
             written = _entries(table, list(states), action_name)
+            written = _with_one_spelling(written) if "learned_from" in self.recorded else written
             return PolicyTable(self.name, _checked(written, states, action))
         except MclogError as error:
             raise MclogError(f"{self.name}: {error}") from error
@@ -405,6 +406,27 @@ def _checked(written: _Entries, states: pl.Schema, action: pl.DataType) -> pl.Da
     _refuse_repeats(cells, written)
     cells = _normalised(cells, written)
     return cells.select(*([pl.col("state").struct.unnest()] if keys else []), *_OWN_COLUMNS)
+
+
+def _with_one_spelling(written: _Entries) -> _Entries:
+    """Release 0.1.0 learned a row for each spelling of a label, where they are one label here.
+
+    Such actions add up. Such a state acts as its plain spelling does, or else as its first.
+    """
+    labels = [*written.states, written.action]
+    seen = [canonical(column) for column in labels]
+    if all(plain is column for plain, column in zip(seen, labels, strict=True)):
+        return written
+    spelled, state = (pl.DataFrame([written.row * 0, *some[:-1]]).hash_rows() for some in (labels, seen))
+    cells = pl.DataFrame({"spelled": spelled, "state": state, "action": seen[-1], "prob": written.prob})
+    chosen = pl.col("spelled").sort_by(pl.col("spelled") != pl.col("state"), maintain_order=True).first()
+    cells = cells.with_row_index().filter(pl.col("spelled") == chosen.over("state"))
+    cells = cells.group_by("state", "action", maintain_order=True).agg(pl.first("index"), pl.sum("prob"))
+    rows, states = cells["index"], [column.gather(cells["index"]) for column in written.states]
+    keep, row = written.keep_behavior.gather(rows), written.row.gather(rows)
+    return replace(
+        written, states=states, action=cells["action"], prob=cells["prob"], keep_behavior=keep, row=row
+    )
 
 
 def _matched(column: pl.Series, dtype: pl.DataType, hint: str) -> pl.Series:

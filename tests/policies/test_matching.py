@@ -135,3 +135,21 @@ def test_maps_read_back(tmp_path, suffix):
     stock = pl.Series("stock", [{"a": 1, "b": 2}, {}], pl.Map(pl.String, pl.Int64))
     order = pl.Series([{"7": 0.5}, {"8": 1.0, "9": 2.0}], dtype=pl.Map(pl.String, pl.Float64))
     assert_reads_back(stock.to_frame(), order, tmp_path / f"policy.{suffix}")
+
+
+def test_a_first_release_policy_with_several_spellings_of_a_label_opens():
+    origin = f"mclog/1 holdout=0.0 seed=0 log=6e259ce0b293f9b3 ids=9ae844c7af60f01a by_order={'0' * 128}"
+    written = {"New\xa0York": [0.1, 0.1, 0.8], "New York": [0.1, 0.8, 0.1], "Rome": [0.8, 0.1, 0.1]}
+    rows = [
+        (state, action, prob, False, origin)
+        for state, probs in written.items()
+        for action, prob in zip(["go  on", "go on", "stay"], probs, strict=True)
+    ]
+    policy = pl.DataFrame(rows, ["state", "action", "prob", "keep_behavior", "learned_from"], orient="row")
+    table = load_policy(policy).typed(pl.Schema({"state": pl.String}), pl.String()).frame
+    assert table["state", "action"].rows() == [
+        (s, a) for s in ("New York", "Rome") for a in ("go on", "stay")
+    ]
+    assert table["prob"].to_list() == pytest.approx([0.9, 0.1, 0.9, 0.1])
+    with pytest.raises(MclogError, match="must come once"):
+        load_policy(policy.drop("learned_from")).typed(pl.Schema({"state": pl.String}), pl.String())

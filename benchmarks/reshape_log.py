@@ -8,7 +8,9 @@ targets      ten columns of target probabilities, p0 … p9
 shuffled     rows in random order
 interleaved  rows in the order in which 1,000 parallel players would write them
 events       the text form, with times in place of steps, in the order of those times
-csv          a CSV file
+csv, jsonl   a CSV file, or JSON Lines
+many         200 columns of target probabilities, p0 … p199
+production   with a column `person` of a million users, and two more rewards, `clicks` and `revenue`
 pairs        half as many distinct pairs as rows
 episode      all rows as one episode
 files        a folder with a file for each 2,000 rows
@@ -42,9 +44,21 @@ def policy(log: pl.DataFrame) -> pl.DataFrame:
     return table.with_columns(pl.col("prob") / pl.col("prob").sum().over("state"))
 
 
-def targets(log: pl.DataFrame) -> pl.DataFrame:
+def targets(log: pl.DataFrame, count: int = 10) -> pl.DataFrame:
     gap = pl.col("target_prob") - pl.col("behavior_prob")
-    return log.with_columns(**{f"p{n}": pl.col("behavior_prob") + gap * (n + 1) / 10 for n in range(10)})
+    return log.with_columns(
+        **{f"p{n}": pl.col("behavior_prob") + gap * (n + 1) / count for n in range(count)}
+    )
+
+
+def many(log: pl.DataFrame) -> pl.DataFrame:
+    return targets(log, 200)
+
+
+def production(log: pl.DataFrame) -> pl.DataFrame:
+    people, reward = pl.Series(rng.integers(1_000_000, size=log["episode"][-1] + 1)), pl.col("reward")
+    more = {"clicks": (reward > 2).cast(pl.Float64), "revenue": (reward > 2.5) * reward.exp().round(2)}
+    return log.with_columns(person=people.gather(log["episode"]), **more)
 
 
 def interleaved(log: pl.DataFrame) -> pl.DataFrame:
@@ -84,7 +98,10 @@ def write(form: str, path: str, out: str) -> None:
         return
     if form == "csv":
         return pl.scan_parquet(path).sink_csv(out)
-    forms = {f.__name__: f for f in (text, columns, policy, targets, interleaved, events, pairs, episode)}
+    if form == "jsonl":
+        return pl.scan_parquet(path).sink_ndjson(out)
+    makers = (text, columns, policy, targets, many, production, interleaved, events, pairs, episode)
+    forms = {maker.__name__: maker for maker in makers}
     writer = None
     for frame in shuffled(path) if form == "shuffled" else [forms[form](pl.read_parquet(path))]:
         table = frame.to_arrow()

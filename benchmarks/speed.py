@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Print the table of speeds: speed.py FOLDER [WORD]...
 
-Logs are made in FOLDER (about 7 GB) and kept for the next run. Words choose the rows whose names have them.
-Each figure is the median of seven whole processes, or of three that take over five seconds, with peak memory.
+Logs are made in FOLDER (about 10 GB) and kept for the next run. Words choose the rows whose names have them.
+Each figure is the median of five whole processes, or of three that take over three seconds, with peak memory.
 SCOPE_RL_PYTHON names a Python that has scope-rl and pyarrow, for the row that needs them.
 """
 
@@ -21,6 +21,7 @@ import mclog
 
 HERE = Path(__file__).resolve().parent
 MCLOG = str(Path(sys.executable).with_name("mclog"))
+SUFFIXES = {"files": "", "csv": ".csv", "jsonl": ".jsonl"}
 TABLES = ("--states-out", "states.parquet", "--actions-out", "actions.parquet")
 # Times a library call alone, after a first one, and gives the memory that it takes beyond what was in use.
 IN_LIBRARY = """
@@ -54,13 +55,13 @@ def once(*command: str, **environment: str) -> Cost:
 
 def side_by_side(*jobs: Callable[[], Cost]) -> list[Cost]:
     """Jobs take turns, as a machine's speed drifts. A first round fills the caches of files and kernels."""
-    rounds = 3 if max(job().seconds for job in jobs) > 5 else 7
+    rounds = 3 if max(job().seconds for job in jobs) > 3 else 5
     costs = zip(*([job() for job in jobs] for _ in range(rounds)), strict=True)
     return [Cost(median(c.seconds for c in each), max(c.megabytes for c in each)) for each in costs]
 
 
 def log(shape: str, rows: str = "2e7", form: str = "") -> str:
-    path = "-".join(filter(None, (shape, rows, form))) + {"files": "", "csv": ".csv"}.get(form, ".parquet")
+    path = "-".join(filter(None, (shape, rows, form))) + SUFFIXES.get(form, ".parquet")
     if not Path(path).exists():
         script = ["reshape_log.py", form, log(shape, rows)] if form else ["make_log.py", shape, rows]
         subprocess.run([sys.executable, HERE / script[0], *script[1:], f"draft-{path}"], check=True)
@@ -125,17 +126,28 @@ def rows() -> Iterator[tuple]:
         yield f"20M rows, {form}", lambda p=path: estimate(p()), "duckdb", lambda p=path: rival("duckdb", p())
     shuffled = lambda rows: estimate(log("mid", rows, "shuffled"))
     yield "200M rows, shuffled", lambda: shuffled("2e8"), "20M rows", lambda: shuffled("2e7")
-    ten = [word for n in range(10) for word in ("--target", f"p{n}")]
+    for work, form, against, name in (
+        ("as CSV", "csv", "polars reading it", "read_text"),
+        ("as JSON Lines", "jsonl", "polars reading it", "read_text"),
+        ("10,000 files", "files", "pyarrow reading them", "read_files"),
+    ):
+        path = lambda form=form: log("mid", form=form)
+        yield work, lambda p=path: estimate(p()), against, lambda p=path, name=name: rival(name, p())
+    targets = lambda count: [word for n in range(count) for word in ("--target", f"p{n}")]
+    many = lambda count: run("compare", log("short", "1e6", "many"), *targets(count))
+    yield "`compare`, 200 columns, 1M rows of `short`", lambda: many(200), "20 columns", lambda: many(20)
+    rewards = [word for name in ("reward", "clicks", "revenue") for word in ("--reward", name)]
     for work, timed in {
         "text states, UUID episodes": lambda: estimate(log("mid", form="text")),
         "three state columns": lambda: estimate(log("mid", form="columns"), "--state", "a,b,c"),
         "target as a table": lambda: estimate(log("mid"), "--target", log("mid", form="policy")),
         "UUID episodes, interleaved by time": lambda: estimate(log("mid", form="events")),
-        "as CSV": lambda: estimate(log("mid", form="csv")),
+        "`--unit`, a million users": lambda: estimate(log("mid", form="production"), "--unit", "person"),
+        "three rewards": lambda: estimate(log("mid", form="production"), *rewards),
         "`--estimator doubly_robust`": lambda: estimate(log("mid"), "--estimator", "doubly_robust"),
         "`--estimator model`": lambda: estimate(log("mid"), "--estimator", "model"),
         "`improve`, with its score": lambda: run("improve", log("mid"), "-o", "policy.parquet"),
-        "`compare`, 10 columns": lambda: run("compare", log("mid", form="targets"), *ten),
+        "`compare`, 10 columns": lambda: run("compare", log("mid", form="targets"), *targets(10)),
         "`check`": lambda: once(MCLOG, "check", log("mid")),
         "`report`": lambda: run("report", log("mid"), "-o", "report.html"),
         "`report` of 100,000 rows, mostly drawing": lambda: run(
@@ -148,7 +160,6 @@ def rows() -> Iterator[tuple]:
     for work, form, sizes in (
         ("10M distinct pairs", "pairs", ("2e7", "2e6")),
         ("one episode of 10M steps", "episode", ("1e7", "1e6")),
-        ("10,000 files", "files", ("2e7", "2e6")),
     ):
         whole, tenth = (lambda size=size, form=form: estimate(log("mid", size, form)) for size in sizes)
         yield work, whole, "a tenth of it", tenth

@@ -245,7 +245,7 @@ def _matches(system: FileSystem, folder: str, pattern: list[str]) -> Iterator[Fi
 
 def _is_side_file(path: str) -> bool:
     name = posixpath.basename(path)
-    is_marker = name.startswith("_") and named_format(name) is None
+    is_marker = name.startswith("_") and (named_format(name) is None or _MARKER.fullmatch(name))
     return bool(is_marker or _SIDE_FILE.fullmatch(name) or _SIDE_FOLDER.search(path))
 
 

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -48,10 +48,8 @@ def frame_table(source: Any, spill: Spill) -> FrameTable:
     if _is_a(source, "pyarrow.dataset", "Scanner"):
         source = source.to_reader()
     if hasattr(source, "__arrow_c_stream__"):
-        # A stream can be read only once, so all its columns are kept.
         with decoding(NAME, "an Arrow stream"), pa.RecordBatchReader.from_stream(source) as reader:
-            pieces = spill.stage(map(_frame, reader))
-            return _arrow_table(reader.schema, lambda _: pieces)
+            return _stream_table(reader, spill)
     raise UsageError(f"expected paths or a polars, pandas or Arrow table, but got {type(source).__name__}.")
 
 
@@ -93,6 +91,22 @@ def _arrow_table(schema: pa.Schema, choose: Callable[[list[str]], list[Piece]]) 
 def _arrow_pieces(table: pa.Table | pa.RecordBatch, names: list[str]) -> list[Piece]:
     schema = arrow_types(table.select(names).schema, NAME)
     return _sliced({name: table[name] for name in names}, len(table), schema)
+
+
+def _stream_table(reader: pa.RecordBatchReader, spill: Spill) -> FrameTable:
+    """A stream can be read only once, so all columns are kept. An unreadable one matters only if used."""
+    schema, readable = reader.schema, []
+    for place, field in enumerate(schema):
+        with suppress(MclogError):
+            arrow_types(pa.schema([field]), NAME)
+            readable.append(place)
+    pieces = spill.stage(_frame(batch.select(readable)) for batch in reader)
+
+    def choose(names: list[str]) -> list[Piece]:
+        arrow_types(pa.schema(map(schema.field, names)), NAME)
+        return pieces
+
+    return _arrow_table(schema, choose)
 
 
 def _pandas_table(frame: Any) -> FrameTable:

@@ -9,12 +9,14 @@ import posixpath
 import re
 from collections.abc import Callable, Sequence
 from functools import cache
+from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
 from pyarrow.fs import FileSelector, FileSystem, LocalFileSystem
 
 from mclog.errors import MclogError
 from mclog.io.parts import decoding
+from mclog.pool import Pool
 
 # The folders in which Spark, Hive and Impala keep their own records, and files that they are still writing.
 SCRATCH = r"_(spark_metadata|temporary|(task_)?tmp[^/=]*|(temp|scratch|\w*staging|_magic)([-_.\d][^/=]*)?)"
@@ -24,25 +26,31 @@ _ICEBERG = re.compile(r"v?\d.*\.metadata\.json(\.gz)?")
 
 def refuse_dead_rows(files: Sequence[tuple[str, FileSystem, str]]) -> None:
     """Raise if any of these files (name, file system, path) may hold rows that are not data."""
-    tests: dict[str, list[Callable[[str], bool]]] = {}
-
-    def commit_tests(name: str, system: FileSystem, folder: str) -> list[Callable[[str], bool]]:
-        if folder not in tests:
-            parent = posixpath.dirname(folder)
-            above = commit_tests(name, system, parent) if parent not in ("", folder) else []
-            tests[folder] = above + _examine(name, system, folder)
-        return tests[folder]
-
-    resolved = cache(os.path.realpath)
-    for name, system, path in files:
-        folder, base = posixpath.split(path)
-        folder = resolved(folder) if isinstance(system, LocalFileSystem) else folder
-        if not all(is_committed(f"{folder}/{base}") for is_committed in commit_tests(name, system, folder)):
+    chains = cache(_folders_above)
+    above = [
+        chains(posixpath.dirname(path), isinstance(system, LocalFileSystem)) for _, system, path in files
+    ]
+    folders = {folder: file[:2] for file, chain in zip(files, above, strict=True) for folder in chain}
+    # Remote folders are listed many at a time, as that is mostly waiting.
+    with Pool(32) as pool:
+        each = map if all(isinstance(system, LocalFileSystem) for _, system, _ in files) else pool.map
+        tests = dict(
+            zip(folders, each(lambda folder: _examine(*folders[folder], folder), folders), strict=True)
+        )
+    for (name, _, path), chain in zip(files, above, strict=True):
+        path = f"{chain[0]}/{posixpath.basename(path)}"
+        if not all(is_committed(path) for folder in chain for is_committed in tests[folder]):
             raise MclogError(
                 f"{name} is not among the files that Spark has committed (see _spark_metadata or "
                 "_committed_*): it was replaced, or its job failed or is still running. "
                 "Remove it, or name only the other files."
             )
+
+
+def _folders_above(folder: str, is_local: bool) -> list[str]:
+    """A file's folder and those that hold it, through any links."""
+    own = PurePosixPath(Path(folder).resolve().as_posix() if is_local else folder)
+    return [str(each) for each in (own, *own.parents) if str(each) != "."]
 
 
 def _examine(name: str, system: FileSystem, folder: str) -> list[Callable[[str], bool]]:
@@ -67,13 +75,16 @@ def _streaming_commits(system: FileSystem, folder: str) -> Callable[[str], bool]
     log = f"{folder}/_spark_metadata"
     batches = [entry for entry in _listing(system, log) if re.fullmatch(r"\d+(\.compact)?", entry)]
     lines = [line for batch in batches for line in _read(system, f"{log}/{batch}").splitlines()[1:]]
-    added = {unquote(posixpath.basename(json.loads(line)["path"])) for line in lines}
-    return lambda path: posixpath.basename(path) in added
+    entries = [(unquote(posixpath.basename(e["path"])), e.get("action")) for e in map(json.loads, lines)]
+    live = {name for name, _ in entries} - {name for name, action in entries if action == "delete"}
+    return lambda path: posixpath.basename(path) in live
 
 
 def _databricks_commits(system: FileSystem, folder: str, markers: list[str]) -> Callable[[str], bool]:
     """A transaction leaves _started_ID, and then _committed_ID with the files that it added and removed."""
-    commits = [json.loads(_read(system, f"{folder}/{m}")) for m in markers if m.startswith("_committed_")]
+    commits = [
+        json.loads(_read(system, f"{folder}/{m}") or "{}") for m in markers if m.startswith("_committed_")
+    ]
     added, removed = (
         {name for each in commits for name in each.get(key, [])} for key in ("added", "removed")
     )

@@ -58,6 +58,8 @@ def recognises(files: list[File]) -> bool:
     first = next((file for file in files if _is_hdf5(file) or _is_arrow(file)), None)
     if first is None:
         return False
+    if first.name.endswith("main_data.hdf5"):
+        return True
     with decoding(first.name):
         if _is_hdf5(first):
             with open_hdf5(first) as root:

@@ -88,7 +88,9 @@ class _TextEvents(_Events):
     form = "Vowpal Wabbit's text"
 
     def __init__(self, file: File, first_episode: int) -> None:
-        self._is_adf = any(not _label_words(line)[0] for line in _head(file).splitlines() if "|" in line)
+        head = [_label_words(line) for line in _head(file).splitlines() if "|" in line]
+        self._is_adf = any(not labels for labels, _ in head)
+        self._has_states = not self._is_adf or any("shared" in others for _, others in head)
         # In cb, a line may list the actions that were open to it. One that does not had all of them.
         every, is_listed = set[int | str](), False
         for _, line in () if self._is_adf else read_lines(file):
@@ -114,7 +116,7 @@ class _TextEvents(_Events):
         if lines[0].split()[0] in ("ccb", "slates", "ca"):
             raise LineError("starts a CCB, slates or continuous event, and mclog reads one action of a list.")
         is_shared = self._is_adf and _label_words(lines[0])[1] == ["shared"]
-        context = lines[0].partition("|")[2] if is_shared or not self._is_adf else None
+        context = lines[0].partition("|")[2] if is_shared or not self._is_adf else ""
         candidates = lines[1:] if is_shared else lines
         labels = [(place, word) for place, line in enumerate(candidates, 1) for word in _label_words(line)[0]]
         if len(labels) != 1 or any("shared" in _label_words(line)[1] for line in candidates):
@@ -134,7 +136,7 @@ class _TextEvents(_Events):
         else:
             others = list(map(_action, _label_words(lines[0])[1]))
             row["available"] = sorted({row["action"], *others}, key=str) if others else self._every_action
-        if context is not None:
+        if self._has_states:
             row["state"] = " ".join(context.split())
             row |= _text_features(context) if self._with_features else {}
         return row

@@ -221,6 +221,11 @@ def test_vw_text_with_a_line_for_each_action(tmp_path, shared):
     assert ("c.User.city" in frame.columns) == shared
 
 
+def test_vw_text_events_need_no_shared_line(tmp_path):
+    (tmp_path / "a.ldf").write_text(CB_ADF.replace("shared |User city=Rome\n", ""))
+    assert read(tmp_path, "vw")["state"].to_list() == ["User city=Oslo age:30", ""]
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

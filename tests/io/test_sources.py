@@ -98,7 +98,7 @@ def test_messages_leave_out_the_keys_in_a_url():
         ("logs/metadata/00001-ab.metadata.json", ["logs/data/k=1/a.parquet"], "Iceberg"),
         ("logs/.hoodie/hoodie.properties", ["logs/data/k=1/a.parquet"], "Hudi"),
         ("logs/_tmp.0/b.parquet", ["logs/a.parquet", "logs/_tmp.0/b.parquet"], "unfinished files"),
-        ("logs/_committed_1", "logs", "record of commits"),
+        ("logs/_committed_1", "logs", "not among the files that Spark has committed"),
     ],
 )
 def test_what_cannot_be_read_whole_is_refused(extra, source, message):
@@ -209,6 +209,13 @@ def test_types_that_polars_lacks_at_any_depth(form):
     }
     epoch = datetime(1970, 1, 1, tzinfo=UTC)
     assert read_table(frames.get(form, f"t.{form}")).row(0) == (epoch, {"d": "1.5"}, [epoch], {"k": "1.5"})
+
+
+def test_a_stream_s_unreadable_column_matters_only_if_it_is_used():
+    table = pa.table({"reward": [2], "wait": pa.array([(0, 1, 0)], pa.month_day_nano_interval())})
+    assert mclog.estimate(table.to_reader(), bandit=True).behavior.value == 2
+    with pytest.raises(MclogError, match="column wait is of type month_day_nano_interval"):
+        mclog.estimate(table.to_reader(), bandit=True, state="wait")
 
 
 def test_convert_keeps_unused_columns_of_unusual_types():

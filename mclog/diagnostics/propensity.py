@@ -365,8 +365,9 @@ class _ColumnTest:
                 "Log the probabilities in full, or work them out again from the policy."
             )
         return "too_frequent_action", (
-            "The column may be shifted by a row or belong to another policy, or the log may be filtered by "
-            f"outcome (name any sampling weights with --sample-weight). {_WAY_OUT}"
+            "The column may be shifted by a row or belong to another policy, the state may hold something "
+            "that followed the action, or the log may be sampled by outcome (name the weights with "
+            f"--sample-weight). {_WAY_OUT}"
         )
 
     def _refuse_treatment_prob(self, evidence: float, weights_too_heavy: bool) -> None:

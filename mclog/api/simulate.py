@@ -20,7 +20,7 @@ from mclog.results.simulation import Simulation
 from mclog.simulators.acting import ActingPolicy
 from mclog.simulators.environments import check_options, open_environment, started
 from mclog.simulators.episodes import NOTHING, OFF_POLICY, ON_POLICY
-from mclog.simulators.gym import GymEnvironment, GymRun
+from mclog.simulators.gym import BoxRun, DiscreteRun, GymEnvironment, gym_run
 from mclog.simulators.problem import FiniteProblem
 from mclog.simulators.runs import FiniteRun, LearningCurve, MeanReturn, RunSettings, learned_tables
 from mclog.wording import listed, shown
@@ -134,7 +134,7 @@ def simulate(
                 write(batch.rows())
             announce("Simulating", returns.episodes, settings.episodes)
         learned = {}
-        if learn and run.choices:
+        if learn and not isinstance(run, BoxRun) and run.choices:
             learned = learned_tables(run.choices, run.agent) | {"curve": curve.table()}
         if policy_out is not None:
             write_policy(learned["policy"], policy_out)
@@ -179,7 +179,7 @@ def _check_outputs(
 
 def _run(
     environment: FiniteProblem | GymEnvironment, settings: RunSettings, start: object
-) -> FiniteRun | GymRun:
+) -> FiniteRun | DiscreteRun | BoxRun:
     placeable = isinstance(environment, FiniteProblem) and environment.placeable
     if not placeable and (settings.exploring_starts or start is not None):
         raise MclogError(
@@ -187,5 +187,5 @@ def _run(
             "nor --start. Explore with a soft policy: --epsilon, or --learn epsilon-greedy."
         )
     if isinstance(environment, GymEnvironment):
-        return GymRun(environment, settings)
+        return gym_run(environment, settings)
     return FiniteRun(started(environment, start, settings.exploring_starts), settings)

@@ -1,8 +1,9 @@
-"""Gymnasium environments with discrete actions: playing them, and reading their transitions."""
+"""Gymnasium environments: playing them, and reading their transitions."""
 
 import copy
 import math
 import warnings
+from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -18,7 +19,7 @@ from mclog.compiled import Bools, Floats
 from mclog.errors import MclogError, import_extra
 from mclog.simulators.acting import ActingPolicy
 from mclog.simulators.cells import cell, column, kind_of, size_of, wider
-from mclog.simulators.episodes import OFF_POLICY, ON_POLICY, choose, learn_off_policy, learn_on_policy
+from mclog.simulators.episodes import ON_POLICY, choose, learn_off_policy, learn_on_policy
 from mclog.simulators.problem import FiniteProblem, StateActions, from_transitions
 from mclog.simulators.runs import Played, RunSettings, endless, new_agent
 from mclog.wording import shown
@@ -152,34 +153,17 @@ def _outcome(after: Any, reward: float, terminated: bool, truncated: bool) -> st
     return f"reward {reward + 0.0:.6g} and {sequel}"
 
 
-class GymRun:
+class GymRun(ABC):
     """Plays an environment step by step, in Python."""
 
     def __init__(self, environment: GymEnvironment, settings: RunSettings) -> None:
-        name, env, self.limit = environment
-        self.name, self.env, self.settings = name, env, settings
-        if not _is(env.action_space, "Discrete"):
-            raise MclogError(
-                f"{name}: actions must be discrete, but are {env.action_space}. "
-                "Log your own loop with mclog.LogWriter."
-            )
-        self.actions = _values(env.action_space)
-        self.tuples = _is(env.observation_space, "Tuple")
-        self.kind = kind_of(cell(env.observation_space.sample(), "state"))
-        self.codes: dict[Any, int] = {}
-        self.choices: StateActions | None = None
-        if _size(env.observation_space) * len(self.actions) <= MOST_PAIRS:
-            states = [cell(value, "state") for value in _values(env.observation_space)]
-            self.codes = {_key(state): code for code, state in enumerate(states)}
-            self.choices = StateActions.of_all(column("state", states, self.kind), pl.Series(self.actions))
-            self.agent = new_agent(self.choices, settings)
-        elif settings.learns:
-            raise MclogError(
-                f"{name}: --learn keeps a table of at most {MOST_PAIRS:,} pairs, so observations must be "
-                f"discrete, but are {shown(env.observation_space)}."
-            )
-        self.behavior = self._rule(settings.policy)
-        self.target = self._rule(settings.target) if settings.target else None
+        (self.name, self.env, self.limit), self.settings = environment, settings
+        self.tuples = _is(self.env.observation_space, "Tuple")
+        self.kind = kind_of(cell(self.env.observation_space.sample(), "state"))
+
+    @abstractmethod
+    def _decide(self, state: Any, rng: np.random.Generator) -> tuple[Any, dict[str, Any]]:
+        """An action as the environment takes it, and the columns of the log that go with it."""
 
     def batches(self, rng: np.random.Generator) -> Iterator[Played]:
         # The same seed for both would tie the agent's draws to the environment's.
@@ -197,50 +181,23 @@ class GymRun:
                 rows, returns = [], []
 
     def _episode(self, episode: int, seed: int | None, rng: np.random.Generator) -> list[dict[str, Any]]:
-        settings, width = self.settings, len(self.actions)
         observation, _ = self.env.reset(seed=seed)
-        rows, pairs = [], []
+        rows: list[dict[str, Any]] = []
         for step in count():
             state = cell(tuple(observation) if self.tuples else observation, "state")
-            if self.choices is None:
-                self._check_kind(state)
-                probs = (1 - settings.epsilon) * self.behavior(state)[0] + settings.epsilon / width
-            else:
-                first = self._code(state) * width
-                probs = self.agent.policy[first : first + width]
-            if math.isnan(probs[0]):
-                raise settings.policy.lacks(self._column(state))
+            action, decision = self._decide(state, rng)
             if self.limit is None and step == LONGEST_EPISODE:
                 raise endless(self.name, step, shown(state))
-            index = choose(probs.tolist(), 0, width, rng.random())
-            observation, reward, terminated, truncated, _ = self.env.step(self.actions[index])
+            row = {"episode": episode, "step": step, "state": state, "action": cell(action, "action")}
+            observation, reward, terminated, truncated, _ = self.env.step(action)
             if not math.isfinite(reward):
                 raise MclogError(f"{self.name}: episode {episode}, step {step}: the reward is {reward}.")
-            row = {"episode": episode, "step": step, "state": state, "action": self.actions[index]}
-            row |= {"reward": float(reward), "behavior_prob": float(probs[index])}
-            if settings.target and self.target:
-                target, keep = self.target(state)
-                if math.isnan(target[0]):
-                    raise settings.target.lacks(self._column(state))
-                row["target_prob"] = float((probs if keep[0] else target)[index])
             ends = terminated or truncated or step + 1 == self.limit
-            rows.append(row | {"terminated": bool(terminated), "truncated": bool(ends and not terminated)})
-            if settings.learns:
-                pairs.append(first + index)
+            flags = {"terminated": bool(terminated), "truncated": bool(ends and not terminated)}
+            rows.append(row | {"reward": float(reward)} | decision | flags)
             if ends:
                 break
-        rewards, chances = (np.array([row[name] for row in rows]) for name in ("reward", "behavior_prob"))
-        if settings.learns == ON_POLICY:
-            learn_on_policy(self.agent, np.array(pairs), rewards, 0, len(rows))
-        elif settings.learns == OFF_POLICY:
-            learn_off_policy(self.agent, np.array(pairs), rewards, chances, 0, len(rows))
         return rows
-
-    def _code(self, state: Any) -> int:
-        try:
-            return self.codes[_key(state)]
-        except (KeyError, TypeError):
-            raise self._outside(state) from None
 
     def _check_kind(self, state: Any) -> None:
         with suppress(TypeError):
@@ -250,6 +207,69 @@ class GymRun:
 
     def _outside(self, state: Any) -> MclogError:
         return MclogError(f"{self.name}: the observation {shown(state)} is outside its observation_space.")
+
+    def _column(self, state: Any) -> pl.Series:
+        return column("state", [state], self.kind)
+
+    def _log(self, rows: list[dict[str, Any]]) -> pl.DataFrame:
+        kinds = kind_of(rows[0]) | {"state": self.kind}
+        return pl.DataFrame(column(name, [row[name] for row in rows], kind) for name, kind in kinds.items())
+
+
+class DiscreteRun(GymRun):
+    def __init__(self, environment: GymEnvironment, settings: RunSettings) -> None:
+        super().__init__(environment, settings)
+        observations, self.actions = self.env.observation_space, _values(self.env.action_space)
+        self.codes: dict[Any, int] = {}
+        self.choices: StateActions | None = None
+        if _size(observations) * len(self.actions) <= MOST_PAIRS:
+            states = [cell(value, "state") for value in _values(observations)]
+            self.codes = {_key(state): code for code, state in enumerate(states)}
+            self.choices = StateActions.of_all(column("state", states, self.kind), pl.Series(self.actions))
+            self.agent = new_agent(self.choices, settings)
+        elif settings.learns:
+            raise MclogError(
+                f"{self.name}: --learn keeps a table of at most {MOST_PAIRS:,} pairs, so observations must "
+                f"be discrete, but are {shown(observations)}."
+            )
+        self.behavior = self._rule(settings.policy)
+        self.target = self._rule(settings.target) if settings.target else None
+
+    def _decide(self, state: Any, rng: np.random.Generator) -> tuple[Any, dict[str, Any]]:
+        settings, width = self.settings, len(self.actions)
+        if self.choices is None:
+            self._check_kind(state)
+            probs = (1 - settings.epsilon) * self.behavior(state)[0] + settings.epsilon / width
+        else:
+            first = self._code(state) * width
+            probs = self.agent.policy[first : first + width]
+        if math.isnan(probs[0]):
+            raise settings.policy.lacks(self._column(state))
+        index = choose(probs.tolist(), 0, width, rng.random())
+        decision = {"behavior_prob": float(probs[index])}
+        if settings.target and self.target:
+            target, keep = self.target(state)
+            if math.isnan(target[0]):
+                raise settings.target.lacks(self._column(state))
+            decision["target_prob"] = float((probs if keep[0] else target)[index])
+        return self.actions[index], decision
+
+    def _episode(self, episode: int, seed: int | None, rng: np.random.Generator) -> list[dict[str, Any]]:
+        rows, width = super()._episode(episode, seed, rng), len(self.actions)
+        if self.settings.learns:
+            pairs = np.array([self._code(r["state"]) * width + r["action"] - self.actions[0] for r in rows])
+            rewards, chances = (np.array([row[name] for row in rows]) for name in ("reward", "behavior_prob"))
+            if self.settings.learns == ON_POLICY:
+                learn_on_policy(self.agent, pairs, rewards, 0, len(rows))
+            else:
+                learn_off_policy(self.agent, pairs, rewards, chances, 0, len(rows))
+        return rows
+
+    def _code(self, state: Any) -> int:
+        try:
+            return self.codes[_key(state)]
+        except (KeyError, TypeError):
+            raise self._outside(state) from None
 
     def _rule(self, policy: ActingPolicy) -> Callable[[Any], tuple[Floats, Bools]]:
         """A policy's probabilities and `keep_behavior` flags, by state."""
@@ -272,12 +292,60 @@ class GymRun:
 
         return look_up
 
-    def _column(self, state: Any) -> pl.Series:
-        return column("state", [state], self.kind)
 
-    def _log(self, rows: list[dict[str, Any]]) -> pl.DataFrame:
-        kinds = kind_of(rows[0]) | {"state": self.kind}
-        return pl.DataFrame(column(name, [row[name] for row in rows], kind) for name, kind in kinds.items())
+class BoxRun(GymRun):
+    """Continuous actions. The policy's action moves the part ε of the way to one that is drawn uniformly.
+
+    It is then uniform on a box whose sides are ε times the space's, which gives its density.
+    """
+
+    def __init__(self, environment: GymEnvironment, settings: RunSettings) -> None:
+        super().__init__(environment, settings)
+        self.space = self.env.action_space
+        self.low, self.high = self.space.low.astype(float), self.space.high.astype(float)
+        self.epsilon = 1.0 if settings.policy.uniform else settings.epsilon
+        self.density = 1 / np.prod((self.high - self.low)[self.high > self.low])
+        if settings.learns or settings.policy.file or (settings.target and settings.target.file):
+            raise MclogError(
+                f"{self.name}: a table, given or learned, needs discrete actions, not {self.space}. "
+                "In Python, give a function as the policy."
+            )
+        if self.epsilon and not self.space.is_bounded():
+            raise MclogError(f"{self.name}: actions cannot be drawn uniformly from {self.space}. Bound them.")
+
+    def _decide(self, state: Any, rng: np.random.Generator) -> tuple[Any, dict[str, Any]]:
+        self._check_kind(state)
+        policy, target, decision = self.settings.policy, self.settings.target, dict[str, Any]()
+        action = self.low if policy.uniform else self._chosen(policy, state)
+        if self.epsilon:
+            action = action + self.epsilon * (rng.uniform(self.low, self.high) - action)
+            decision["behavior_prob"] = float(self.density / self.epsilon ** np.sum(self.high > self.low))
+        if target and target.uniform:
+            decision["target_prob"] = float(self.density)
+        elif target:
+            decision["target_action"] = self._chosen(target, state).ravel().tolist()
+        return action.astype(self.space.dtype), decision
+
+    def _chosen(self, policy: ActingPolicy, state: Any) -> Floats:
+        function: Any = policy.function
+        given = function(policy.keys(self._column(state)))
+        with suppress(TypeError, ValueError):
+            action = np.array(given.to_list() if isinstance(given, pl.Series) else given, float)
+            if np.isfinite(action := action.reshape(self.low.shape)).all():
+                return action.clip(self.low, self.high)
+        raise MclogError(f"{policy.name} must give an action of {self.space}, but gave {shown(given)}.")
+
+
+def gym_run(environment: GymEnvironment, settings: RunSettings) -> DiscreteRun | BoxRun:
+    space = environment.env.action_space
+    if _is(space, "Discrete"):
+        return DiscreteRun(environment, settings)
+    if _is(space, "Box") and space.dtype.kind == "f":
+        return BoxRun(environment, settings)
+    raise MclogError(
+        f"{environment.name}: actions must be Discrete or a Box of floats, but are {space}. "
+        "Log your own loop with mclog.LogWriter."
+    )
 
 
 def _is(space: Any, kind: str) -> bool:

@@ -1,4 +1,5 @@
 import gymnasium
+import numpy as np
 import pytest
 from gymnasium.envs.toy_text import FrozenLakeEnv, TaxiEnv
 from gymnasium.wrappers import TimeLimit
@@ -54,7 +55,8 @@ def test_learning_keeps_the_logs_first_visit_means():
     ("name", "options", "message"),
     [
         ("gym:Nothing-v0", {}, "gym:Nothing-v0"),
-        ("gym:Pendulum-v1", {}, "actions must be discrete"),
+        ("gym:Pendulum-v1", {"learn": "epsilon-greedy"}, "needs discrete actions"),
+        ("gym:Pendulum-v1", {"policy": lambda states: [1, 2]}, "must give an action of Box"),
         ("gym:CartPole-v1", {"learn": "epsilon-greedy"}, "observations must be discrete"),
         ("gym:FrozenLake-v1", {"start": 3}, "cannot be placed"),
     ],
@@ -136,3 +138,18 @@ def test_a_function_acts_on_continuous_states():
 
     log = mclog.simulate("gym:CartPole-v1", episodes=1, seed=1, policy=lean, target=lean, max_steps=60).log
     assert log.height == 60 and (log["action"] == lean(log)).all() and set(log["target_prob"]) == {1}
+
+
+def test_box_actions_are_logged_with_their_densities():
+    options = {"episodes": 200, "max_steps": 2, "seed": 1}
+    log = mclog.simulate("gym:Pendulum-v1", target=lambda states: [5.0], **options).log
+    assert log["behavior_prob"].unique().to_list() == [0.25]
+    assert log["target_action"].unique().to_list() == [[2.0]]
+
+    log = mclog.simulate("gym:Pendulum-v1", policy=lambda states: [1.0], epsilon=0.5, **options).log
+    torques = np.ravel(log["action"].to_list())
+    assert (torques.min(), torques.max()) == pytest.approx((-0.5, 1.5), abs=0.05)
+    assert log["behavior_prob"].unique().to_list() == [0.5]
+    assert (
+        "behavior_prob" not in mclog.simulate("gym:Pendulum-v1", policy=lambda states: [1.0], **options).log
+    )

@@ -14,6 +14,7 @@ from mclog.compiled import Floats, Ints
 from mclog.errors import MclogError
 from mclog.io.labels import canonical, loose
 from mclog.io.values import in_type
+from mclog.log.batch import Batch
 from mclog.log.bins import is_vector
 from mclog.log.codes import with_plain_text
 from mclog.log.episodes import ActionProbs, Reader
@@ -55,8 +56,12 @@ class FunctionTarget(Policy):
         return None if self.binned else self._of_logged(pairs.drop("action"), pairs["action"])
 
     def distribution(self, states: pl.DataFrame) -> pl.DataFrame | None:
-        if self.binned:
-            return None
+        return None if self.binned else self._distribution(states)
+
+    def choices(self, batch: Batch) -> pl.DataFrame:
+        return self._distribution(batch.features)
+
+    def _distribution(self, states: pl.DataFrame) -> pl.DataFrame:
         parts = [
             pl.DataFrame(
                 {

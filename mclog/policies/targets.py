@@ -9,6 +9,7 @@ import polars as pl
 
 from mclog.errors import MclogError
 from mclog.io.values import in_type
+from mclog.log.batch import Batch
 from mclog.log.codes import CodedBatch, with_plain_text
 from mclog.log.episodes import ActionProbs, Reader
 from mclog.policies.table import PolicyTable
@@ -43,6 +44,14 @@ class Policy(ABC):
         """
         return None
 
+    def choices(self, batch: Batch) -> pl.DataFrame | None:
+        """`distribution` for a batch's rows, or None if only the logged action's probability is known."""
+        return self.distribution(with_plain_text(batch.states))
+
+    def note(self) -> tuple[str, str] | None:
+        """The code and the text of what a user must be told of it."""
+        return None
+
     def settled(self, pairs: pl.DataFrame, log: str, missing_states: str) -> "Policy":
         """Itself, or a correction that needs another pass, now that all the log's pairs are known."""
         return self
@@ -71,6 +80,10 @@ class ActionColumnTarget(Policy):
 
     def reader(self) -> Reader:
         return lambda coded: self._agrees(*with_plain_text(coded.batch.frame[self.column, "action"]))
+
+    def choices(self, batch: Batch) -> pl.DataFrame:
+        given, logged = with_plain_text(batch.frame[self.column, "action"])
+        return _numbered(given.to_frame()).with_columns(action=in_type(given, logged.dtype), prob=1.0)
 
     def _agrees(self, given: pl.Series, logged: pl.Series) -> ActionProbs:
         if (chosen := in_type(given, logged.dtype)).has_nulls():

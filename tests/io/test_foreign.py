@@ -182,6 +182,18 @@ def test_vw_apprentice_logs_give_the_observed_cost_and_score_no_target(tmp_path)
         mclog.estimate(tmp_path / "a.json", target="uniform")
 
 
+@pytest.mark.parametrize("action", ["action", "action_id"])
+def test_vw_uniform_keeps_to_each_event_s_candidates(tmp_path, action):
+    events = [
+        {"_label_cost": -(count == 2), "_label_probability": 1 / count, "_label_Action": chosen}
+        | {"c": {"_multi": [{"_tag": f"item {count}.{n}"} for n in range(count)]}}
+        for count in (2, 2, 4)
+        for chosen in range(1, count + 1)
+    ]
+    result = mclog.estimate(lines(tmp_path / "a.json", *events), target="uniform", action=action)
+    assert result.target.estimates["ordinary"] == pytest.approx(0.5)
+
+
 CB = "2:-1:0.5 |User city=Oslo  age:30\n\n1 3:0.5:2.5e-1 'tag |User city=Rome\r\n2:0:1 tag| x\n"
 CB_ADF = """shared |User city=Oslo age:30
 |Item tea

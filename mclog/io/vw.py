@@ -197,7 +197,12 @@ class _JsonEvents(_Events):
         ids = list(map(_candidate_id, candidates))
         row |= {"event_id": event.get("EventId"), "action_id": ids[action - 1] if ids[action - 1 :] else None}
         if self._kinds.get("action_id") == "label" != self._kinds.get("action"):  # --action action_id
-            row["available"] = ids
+            row["available"] = list(dict.fromkeys(ids))
+            # An item that is a candidate twice is chosen from either place.
+            places = [
+                place for place, own in enumerate(ids, 1) if own == row["action_id"] and place != action
+            ]
+            row["behavior_prob"] += sum(_listed_probability(event, place) or 0.0 for place in places)
         else:
             row["available"] = list(range(1, len(ids) + 1)) or event.get("a")
         return row | (_json_features(context, "c") if self._with_features else {})
@@ -264,10 +269,8 @@ def _number(event: dict[str, Any], key: str, default: float | None = None) -> fl
 def _probability(event: dict[str, Any], action: int, pdrop: float) -> float:
     """b(action). Some joiners multiply `_label_probability` by 1 − pdrop, which the list `p` shows."""
     label = float(_number(event, "_label_probability"))
-    ranking, probs = event.get("a"), event.get("p")
-    if not (isinstance(ranking, list) and isinstance(probs, list) and action in ranking[: len(probs)]):
+    if (ranked := _listed_probability(event, action)) is None:
         return label
-    ranked = float(_number({"p": probs[ranking.index(action)]}, "p"))
     if pdrop and abs(label - ranked * (1 - pdrop)) <= min(abs(label - ranked), 1e-3 * label):
         return ranked
     if not math.isclose(label, ranked, rel_tol=1e-2, abs_tol=1e-6):
@@ -276,6 +279,13 @@ def _probability(event: dict[str, Any], action: int, pdrop: float) -> float:
             f"probability {shown(ranked)}. Correct the one that is wrong."
         )
     return label
+
+
+def _listed_probability(event: dict[str, Any], action: int) -> float | None:
+    ranking, probs = event.get("a"), event.get("p")
+    if not (isinstance(ranking, list) and isinstance(probs, list) and action in ranking[: len(probs)]):
+        return None
+    return float(_number({"p": probs[ranking.index(action)]}, "p"))
 
 
 def _candidate_id(candidate: Any) -> object:

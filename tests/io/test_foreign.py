@@ -194,6 +194,13 @@ def test_vw_uniform_keeps_to_each_event_s_candidates(tmp_path, action):
     assert result.target.estimates["ordinary"] == pytest.approx(0.5)
 
 
+def test_vw_an_item_that_is_a_candidate_twice_has_both_probabilities(tmp_path):
+    event = EVENT | {"a": [2, 1, 3], "p": [0.8, 0.15, 0.05], "c": {"_multi": [{"_tag": t} for t in "abb"]}}
+    with open_source(lines(tmp_path / "a.json", event)) as source:
+        (part,) = source.select({"action_id": "label", "behavior_prob": "number", "available": "raw"}).parts
+        assert next(part.frames()).rows() == [("b", pytest.approx(0.85), ["a", "b"])]
+
+
 CB = "2:-1:0.5 |User city=Oslo  age:30\n\n1 3:0.5:2.5e-1 'tag |User city=Rome\r\n2:0:1 tag| x\n"
 CB_ADF = """shared |User city=Oslo age:30
 |Item tea

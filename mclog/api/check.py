@@ -49,8 +49,9 @@ def check(
     log : path, list of paths, or frame
         Files, folders or globs, or a polars, pandas or Arrow table, with a row for each decision.
     target : policy, optional
-        A table (a path, a frame or a dict), "uniform", the name of a column of probabilities, or a function
-        of a frame of states. By default the column `target_prob`, if the log has one.
+        A table (a path, a frame or a dict), "uniform", "always:ACTION", the name of a column of
+        probabilities, a fitted classifier, or a function of a frame of states. By default the column
+        `target_prob`, if the log has one.
     missing_states : {"error", "behavior"}
         Refuse a logged state that a table lacks, or keep the logging policy there.
     scheduler : str or dask.distributed.Client, optional

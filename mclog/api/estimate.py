@@ -54,8 +54,9 @@ def estimate(
     log : path, list of paths, or frame
         Files, folders or globs, or a polars, pandas or Arrow table, with a row for each decision.
     target : policy, optional
-        A table (a path, a frame or a dict), "uniform", the name of a column of probabilities, or a function
-        of a frame of states. By default the column `target_prob`, if the log has one.
+        A table (a path, a frame or a dict), "uniform", "always:ACTION", the name of a column of
+        probabilities, a fitted classifier, or a function of a frame of states. By default the column
+        `target_prob`, if the log has one.
     estimator : str, mclog.Estimator, or a list of them, optional
         "weighted", "ordinary", "per_decision", "weighted_per_decision", "model", "doubly_robust",
         "weighted_doubly_robust", "all", or your own. The first is the headline, which gets the verdict.

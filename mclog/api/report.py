@@ -25,7 +25,7 @@ from mclog.log.episodes import Blank
 from mclog.log.layout import Needs
 from mclog.log.log import Log, open_log
 from mclog.options import Reading
-from mclog.policies.specs import TargetSpec, choose_targets, named_columns
+from mclog.policies.specs import TargetSpec, choose_targets, named_columns, with_short_names
 from mclog.results.frames import nullable
 from mclog.results.page import charts_module
 from mclog.results.report import Provenance, Report
@@ -64,7 +64,7 @@ def report(
     ----------
     log : path, list of paths, or frame
         Files, folders or globs, or a polars, pandas or Arrow table, with a row for each decision.
-    target : policy or list of policies, optional
+    target : policy, list of policies, or dict of them by name, optional
         As in `estimate` and `compare`.
     output : path, optional
         The .html file to write. Without it, the result's `.plot()` draws the charts.
@@ -103,7 +103,7 @@ def report(
     command = _command(log, {"target": target, **changed, "by": by, **reading, "output": output}, tables)
     columns = named_columns(reading)
     with open_log(log, reading, scheduler) as opened:
-        choices = choose_targets(opened, target, columns)
+        choices = with_short_names(choose_targets(opened, target, columns))
         if output is not None:
             inputs = [*opened.paths, *(path for choice in choices for path in choice.paths)]
             check_output(output, inputs, (".html", ".htm"))

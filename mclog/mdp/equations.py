@@ -9,8 +9,9 @@ from scipy import sparse
 
 from mclog.compiled import Bools, Floats
 
-# Eliminating states goes on until so few are left, or until the matrix has grown by this factor.
-FEW_STATES, GROWTH = 300, 2
+# Eliminating states goes on until so few are left, or the matrix has grown by this factor, or a round removes
+# less than this share of them.
+FEW_STATES, GROWTH, LEAST_PROGRESS = 300, 2, 0.05
 
 
 class Equations:
@@ -56,10 +57,10 @@ class Equations:
 
     def _reduced(self) -> "Equations":
         matrix: sparse.csr_array = self.matrix
-        most = GROWTH * matrix.nnz
-        while matrix.shape[0] > FEW_STATES and matrix.nnz <= most:
+        most, progress = GROWTH * matrix.nnz, 1.0
+        while matrix.shape[0] > FEW_STATES and matrix.nnz <= most and progress >= LEAST_PROGRESS:
             self._eliminated.append(elimination := Elimination(matrix))
-            matrix = elimination.remainder(matrix)
+            matrix, progress = elimination.remainder(matrix), elimination.gone.mean()
         few = matrix.shape[0] <= FEW_STATES or 8 * matrix.nnz > matrix.shape[0] ** 2
         return Equations(matrix.toarray() if few else matrix, 10 * self.iterations)
 

@@ -22,7 +22,6 @@ R = TypeVar("R")
 MAX_LINE_BYTES = 64_000_000
 BLOCK_BYTES = 1 << 22
 _ENCODINGS = ["utf_16", "utf_32", "cp1252", "cp1251"]
-_THREADS = min(pl.thread_pool_size(), 8)
 
 
 def read_blocks(file: File) -> Iterator[bytes]:
@@ -76,10 +75,11 @@ def _encoding(sample: bytes, name: str) -> str:
 def in_parallel(work: Callable[[bytes], R], blocks: Iterable[bytes]) -> Iterator[tuple[bytes, R]]:
     """Each block with its result, in order, with only a few blocks in memory."""
     waiting: deque[tuple[bytes, Future[R]]] = deque()
-    with Pool(_THREADS) as pool:
+    threads = min(pl.thread_pool_size(), 8)
+    with Pool(threads) as pool:
         for block in blocks:
             waiting.append((block, pool.submit(work, block)))
-            if len(waiting) > _THREADS + 1:
+            if len(waiting) > threads + 1:
                 done, result = waiting.popleft()
                 yield done, awaited(result)
         yield from ((done, awaited(result)) for done, result in waiting)

@@ -16,6 +16,7 @@ import polars as pl
 from mclog.compiled import Floats, Ints, kernel, read_only
 from mclog.diagnostics import bets
 from mclog.errors import MclogError
+from mclog.log.batch import Batch
 from mclog.log.bins import element, is_vector
 from mclog.log.codes import Recoding, with_plain_text
 from mclog.log.episodes import Episodes, ImportanceWeights
@@ -30,6 +31,8 @@ from mclog.wording import counted, listed, shown
 
 # A bet wins this much from true probabilities in at most one log in a thousand.
 ENOUGH_EVIDENCE = math.log(1000)
+# Once a fault is shown, less will do to name its cause.
+TELLING_EVIDENCE = math.log(20)
 SAMPLED_ROWS = 200_000
 # Units are hashed into so many groups.
 UNIT_GROUPS = 1024
@@ -39,8 +42,8 @@ RANGES, FEATURES = 8, 8
 ALLOWED_MEAN = 1.002
 # Weights are tested up to each of these, since a few huge ones would hide a steady excess in their variance.
 CAPS = (20.0, 1e100)
-# Rounding is excused until the true probability must be so many times the logged one.
-COARSE = 1.25
+# Rounding is excused until a true probability must be so many times the logged one, or a state's on average.
+COARSE, COARSE_ON_AVERAGE = 1.25, 1.05
 # So many rows with one probability show that an action's is fixed in its state.
 STEADY_ROWS = 30
 _CANNOT = "cannot be the probabilities that chose the actions"
@@ -63,7 +66,8 @@ class DecisionSample:
     """How many rows have each probability, and a sample from all over the log, whatever it is sorted by."""
 
     def __init__(self) -> None:
-        self.frames: list[pl.DataFrame] = []
+        self.numbers: list[dict[str, Floats | Ints]] = []
+        self.labels: list[pl.DataFrame] = []
         self.levels, self.rows, self.smallest, self.heaviest = np.zeros(bets.LEVELS + 1), 0, 1.0, 0.0
 
     def update(self, episodes: Episodes) -> None:
@@ -80,27 +84,35 @@ class DecisionSample:
         columns = {ROW: numbers[rows], "prob": probs[rows]}
         columns["weight"] = weights[rows] if len(weights) else np.ones(len(rows))
         if "treatment_prob" in batch.layout.roles.given_as.values():
-            columns["treatment_prob"] = np.ones(len(rows), bool)
+            columns["treatment_prob"] = np.ones(len(rows))
         if batch.units is not None:
             columns["unit"] = batch.units[batch.episode_of(rows)]
         for name, others in (("previous", rows - 1), ("next", rows + 1)):
             columns[name] = np.where(others % len(probs) == others, probs[others % len(probs)], np.nan)
-        labels = with_plain_text(batch.frame[rows, [name for name in batch.frame.columns if _is_label(name)]])
-        states = labels.drop("action", strict=False)
-        kept = [*islice(_features(states), FEATURES), *labels.drop(states.columns)]
-        if states.width:
-            kept.append(states.hash_rows().alias("state"))
-        frame = pl.DataFrame(columns).hstack(kept)
-        self.frames.append(detached(frame) if pl.String in frame.dtypes else frame)
+        self.numbers.append(columns)
+        self.labels.append(_labels(batch, rows))
+
+    def frame(self) -> pl.DataFrame:
+        """The sample, in the log's order."""
+        numbers = {name: np.concatenate([part[name] for part in self.numbers]) for name in self.numbers[0]}
+        return pl.DataFrame(numbers).hstack(pl.concat(self.labels, rechunk=True).get_columns()).sort(ROW)
 
     def merge(self, other: Self) -> None:
-        self.frames += other.frames
+        self.numbers, self.labels = self.numbers + other.numbers, self.labels + other.labels
         self.levels, self.rows = self.levels + other.levels, self.rows + other.rows
         self.smallest, self.heaviest = min(self.smallest, other.smallest), max(self.heaviest, other.heaviest)
 
 
-def _is_label(column: str) -> bool:
-    return column == "action" or column.startswith(STATE)
+def _labels(batch: Batch, rows: Ints) -> pl.DataFrame:
+    """These rows' actions, the first features of their states, and in `state` a hash of the whole state."""
+    places, kept = pl.Series(rows), []
+    if states := [batch.frame[name].gather(places) for name in batch.frame.columns if name.startswith(STATE)]:
+        state = with_plain_text(pl.DataFrame(states))
+        kept = [*islice(_features(state), FEATURES), state.hash_rows().alias("state")]
+    if "action" in batch.frame:
+        kept.append(batch.frame["action"].gather(places))
+    labels = with_plain_text(pl.DataFrame(kept))
+    return detached(labels) if pl.String in labels.dtypes else labels
 
 
 def _features(states: pl.DataFrame) -> Iterator[pl.Series]:
@@ -197,7 +209,7 @@ def test_propensities(
     Targets whose numbers are in `skip` are not tested. Raises MclogError if the column holds P(treated).
     """
     sample = sums.sample
-    test = _ColumnTest(sample, column) if sample.frames else None
+    test = _ColumnTest(sample, column) if sample.numbers else None
     heavy = {
         number: finding
         for number, (weights, target) in enumerate(zip(sums.weights, targets, strict=True))
@@ -242,7 +254,7 @@ class _ColumnTest:
 
     def __init__(self, sample: DecisionSample, column: str) -> None:
         self.sample, self.column = sample, column
-        self.rows = rows = pl.concat(sample.frames, rechunk=True).sort(ROW)
+        self.rows = rows = sample.frame()
         self.probs = rows["prob"].to_numpy()
         self.features = [c.name for c in rows if c.name.startswith(STATE) and c.null_count() < len(c)]
         self.actions = _numbered(rows["action"]) if "action" in rows else None
@@ -300,6 +312,12 @@ class _ColumnTest:
         known, groupings = ~np.isnan(highest), [*(groups.grouping for groups in self.groups), *more]
         return bets.frequency_evidence(groupings, np.where(known, highest, 1), self.share * known)
 
+    def _mean_above_one(self, inverse: Floats) -> float:
+        """The bet that X, given as 1 / X for each row, averages more than 1 in some groups."""
+        groups = [each.group_of_pair[each.pair_of_row] for each, *_ in self.groups]
+        groupings = [bets.Grouping.of(each, np.zeros_like(each)) for each in groups]
+        return bets.frequency_evidence(groupings, inverse, self.share)[0]
+
     def fault(self, *, weights_too_heavy: bool) -> Finding | None:
         if self.all_certain:
             return self._always_certain()
@@ -316,12 +334,22 @@ class _ColumnTest:
             return Finding("too_few_unlikely_actions", message)
         if too_frequent >= ENOUGH_EVIDENCE:
             return self._too_frequent(too_frequent, *plainest)
-        if weights_too_heavy and self.decimals:
-            # The weights have shown a fault, so less evidence will do to name it.
-            evidence, *plainest = self._frequency(self.probs * ALLOWED_MEAN)
-            if evidence >= math.log(20):
-                return self._too_frequent(evidence, *plainest)
-        return None
+        return self._rounded(weights_too_heavy)
+
+    def _rounded(self, weights_too_heavy: bool) -> Finding | None:
+        """Rounding down in some states and up in others biases a value, and leaves the mean weight at 1."""
+        if not self.decimals or self.actions is None:
+            return None
+        common, uneven = np.bincount(self.actions) >= bets.FEWEST_DRAWS, 0.0
+        if common.any() and 0.5 / 10**self.decimals > (COARSE_ON_AVERAGE - 1) * self.sample.smallest:
+            # X is the ratio of a target that chooses evenly among the common actions.
+            inverse = COARSE_ON_AVERAGE * common.sum() * self.probs
+            uneven = self._mean_above_one(np.where(common[self.actions], inverse, np.inf))
+        if uneven < ENOUGH_EVIDENCE and not weights_too_heavy:
+            return None
+        evidence, *plainest = self._frequency(self.probs * ALLOWED_MEAN)
+        evidence = max(evidence, uneven)
+        return self._too_frequent(evidence, *plainest) if evidence >= TELLING_EVIDENCE else None
 
     def _always_certain(self) -> Finding | None:
         if self.actions is None:
@@ -377,11 +405,9 @@ class _ColumnTest:
             return
         # Of two actions, the probabilities average ½, and at most one is above it.
         highest, likelier = _highest(probs), bets.LOWEST[bets.levels(probs)] > 0.5
-        one_action = np.zeros_like(actions)
-        states = [bets.Grouping.of(g.group_of_pair[g.pair_of_row], one_action) for g, *_ in self.groups]
-        for bound in (2 * highest, np.where(likelier, highest, np.inf)):
-            evidence = max(evidence, bets.frequency_evidence(states, bound, self.share)[0])
-        if evidence < (math.log(20) if weights_too_heavy else ENOUGH_EVIDENCE):
+        for inverse in (2 * highest, np.where(likelier, highest, np.inf)):
+            evidence = max(evidence, self._mean_above_one(inverse))
+        if evidence < (TELLING_EVIDENCE if weights_too_heavy else ENOUGH_EVIDENCE):
             return
         # If the column is settled before the draw, each of its ranges is a group like any other.
         by_column = bets.Grouping.of(_ranges(probs.round(6)), actions)
@@ -390,7 +416,7 @@ class _ColumnTest:
             # The scores of a greedy policy are above ½ too, but do not say which action it takes.
             if own.min() <= 0 or (probs.min() >= 0.5 and self.share @ np.log(2 * own) < ENOUGH_EVIDENCE):
                 continue
-            if self._frequency(_highest(own), by_column)[0] < max(evidence / 20, math.log(20)):
+            if self._frequency(_highest(own), by_column)[0] < max(evidence / 20, TELLING_EVIDENCE):
                 action = shown(self.rows["action"].filter(actions == treated).to_list()[0])
                 if "treatment_prob" in self.rows:
                     raise MclogError(

@@ -247,3 +247,13 @@ def test_any_state_can_be_tested_without_the_tables(state):
 def test_a_single_row_has_its_summary():
     log = pl.DataFrame({"action": [0], "reward": [1], "behavior_prob": [0.5]})
     assert mclog.check(log, bandit=True).probabilities.smallest == 0.5
+
+
+def test_rounding_down_in_one_state_and_up_in_another_is_caught():
+    rng = np.random.default_rng(15)
+    states = 1 * (rng.random(30_000) < 2 / 3)
+    epsilon = np.array([[0.1], [0.11]])[states]
+    log = logs.drawn(rng, states, epsilon / 7 + (1 - epsilon) * (np.arange(7) == 0)).drop("episode")
+    result = mclog.check(log.with_columns(pl.col("behavior_prob").round(2)), target="uniform", bandit=True)
+    assert result.targets[0].mean_weight == pytest.approx(1, abs=0.04)
+    assert [problem.code for problem in result.problems] == ["rounded_probabilities"]

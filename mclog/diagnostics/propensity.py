@@ -105,13 +105,15 @@ class DecisionSample:
 
 def _labels(batch: Batch, rows: Ints) -> pl.DataFrame:
     """These rows' actions, the first features of their states, and in `state` a hash of the whole state."""
-    places, kept = pl.Series(rows), []
-    if states := [batch.frame[name].gather(places) for name in batch.frame.columns if name.startswith(STATE)]:
-        state = with_plain_text(pl.DataFrame(states))
-        kept = [*islice(_features(state), FEATURES), state.hash_rows().alias("state")]
-    if "action" in batch.frame:
-        kept.append(batch.frame["action"].gather(places))
-    labels = with_plain_text(pl.DataFrame(kept))
+    names = [name for name in batch.frame.columns if name == "action" or name.startswith(STATE)]
+    given = with_plain_text(batch.frame[:, names][pl.Series(rows.astype(np.uint32))]) if names else []
+    kept, states = (
+        [c for c in given if c.name == "action"],
+        pl.DataFrame([c for c in given if c.name != "action"]),
+    )
+    if states.width:
+        kept += [*islice(_features(states), FEATURES), states.hash_rows().alias("state")]
+    labels = pl.DataFrame(kept)
     return detached(labels) if pl.String in labels.dtypes else labels
 
 

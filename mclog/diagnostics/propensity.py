@@ -106,11 +106,11 @@ class DecisionSample:
 def _labels(batch: Batch, rows: Ints) -> pl.DataFrame:
     """These rows' actions, the first features of their states, and in `state` a hash of the whole state."""
     names = [name for name in batch.frame.columns if name == "action" or name.startswith(STATE)]
-    given = with_plain_text(batch.frame[:, names][pl.Series(rows.astype(np.uint32))]) if names else []
-    kept, states = (
-        [c for c in given if c.name == "action"],
-        pl.DataFrame([c for c in given if c.name != "action"]),
-    )
+    if not names:
+        return pl.DataFrame()
+    given = with_plain_text(batch.frame[:, names][pl.Series(rows.astype(np.uint32))])
+    kept = [column for column in given if column.name == "action"]
+    states = pl.DataFrame([column for column in given if column.name != "action"])
     if states.width:
         kept += [*islice(_features(states), FEATURES), states.hash_rows().alias("state")]
     labels = pl.DataFrame(kept)

@@ -20,12 +20,16 @@ def improve(
     log: object,
     *,
     output: StrPath | None = None,
-    method: str = "greedy",
+    method: str = "auto",
     target: object = None,
     epsilon: float = 0.0,
     min_visits: int | None = None,
     holdout: float = 0.3,
     seed: int = 0,
+    estimator: object = None,
+    require_above: object = None,
+    require_below: object = None,
+    detect: float | str | None = None,
     gamma: float = 1.0,
     level: float = 0.95,
     return_range: tuple[float, float] | None = None,
@@ -41,11 +45,14 @@ def improve(
         Files, folders or globs, or a polars, pandas or Arrow table, with a row for each decision.
     output : path, optional
         Write the policy table here.
-    method : {"greedy", "iterate", "control", "model", "safe"}
-        The first three are the textbook's Monte Carlo methods. "model" plans in the counted model, and so
-        does "safe", where an action with too few visits keeps its logged probability.
+    method : {"auto", "cautious", "gradual", "greedy", "iterate", "control", "model", "safe"}
+        "auto" changes an action only as far as the evidence supports: by "cautious", which plans in the
+        counted model, or where the state is not Markov by "gradual". "greedy", "iterate" and "control" are
+        the textbook's Monte Carlo methods. "model" is the counted model's best policy, and so is "safe", but
+        there an action with too few visits keeps its logged probability.
     target : policy, optional
         The policy whose q "greedy" uses, and at which "iterate" starts, if not the logging policy.
+        With one, "auto" means "greedy".
     epsilon : float
         Act at random with this probability, so that the policy is fit to log the next round with.
     min_visits : int, optional
@@ -54,6 +61,11 @@ def improve(
         The share of episodes that is kept for scoring.
     seed : int
         Of that split.
+    estimator : str, Estimator or list, optional
+        What scores the policy, as in `estimate`. By default importance sampling does, or where that says too
+        little, the counted model if it passes its tests.
+    require_above, require_below, detect : optional
+        As in `estimate`, of the held-out score.
     gamma : float
         The discount.
     level : float
@@ -78,16 +90,26 @@ def improve(
     'better'
     """
     settings = Settings.checked(
-        gamma=gamma, level=level, return_range=return_range, missing_states=missing_states
+        estimator=estimator,
+        require_above=require_above,
+        require_below=require_below,
+        detect=detect,
+        gamma=gamma,
+        level=level,
+        return_range=return_range,
+        missing_states=missing_states,
     )
     check_choice("method", method, METHODS)
+    has_start = target is not None or bool(reading.get("target_prob") or reading.get("target_logp"))
+    method = "greedy" if has_start and method == "auto" else method
     check_number("epsilon", epsilon, 0, 1)
     check_number("holdout", holdout, 0, 1)
     if holdout == 1:
         raise UsageError("--holdout 1 leaves no episode to learn from.")
+    if not holdout and (settings.requirements or settings.detect or settings.estimators):
+        raise UsageError("--holdout 0 leaves no score to estimate or to require anything of.")
     min_visits = METHODS[method].min_visits if min_visits is None else min_visits
     check_number("min_visits", min_visits, 0, float("inf"))
-    has_start = target is not None or bool(reading.get("target_prob") or reading.get("target_logp"))
     if has_start and not METHODS[method].takes_target:
         raise UsageError(f"--method {method} leaves no use for a target.")
     options = ImproveOptions(method, Holdout.checked(holdout, seed), float(epsilon), min_visits)

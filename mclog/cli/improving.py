@@ -5,7 +5,14 @@ from typing import Any
 import click
 
 from mclog.cli.mirror import json_option, mirror
-from mclog.cli.options import LogCommand, scheduler_option, scoring_options, target_option
+from mclog.cli.options import (
+    LogCommand,
+    estimator_option,
+    gate_options,
+    scheduler_option,
+    scoring_options,
+    target_option,
+)
 
 
 @click.command(cls=LogCommand)
@@ -14,8 +21,8 @@ from mclog.cli.options import LogCommand, scheduler_option, scoring_options, tar
 )
 @click.option(
     "--method",
-    type=click.Choice(["greedy", "iterate", "control", "model", "safe"]),
-    help="How to learn.  [default: greedy]",
+    type=click.Choice(["auto", "cautious", "gradual", "greedy", "iterate", "control", "model", "safe"]),
+    help="How to learn. auto changes an action only as far as the evidence supports.  [default: auto]",
 )
 @target_option("The policy whose q greedy uses, and at which iterate starts, if not the logging policy")
 @click.option(
@@ -31,6 +38,8 @@ from mclog.cli.options import LogCommand, scheduler_option, scoring_options, tar
     "--holdout", type=float, metavar="P", help="The share of episodes kept for scoring.  [default: 0.3]"
 )
 @click.option("--seed", type=int, metavar="S", help="Of the split.  [default: 0]")
+@estimator_option
+@gate_options
 @scoring_options
 @scheduler_option
 @json_option

@@ -9,14 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import polars as pl
 
-from mclog.control import monte_carlo, planning
+from mclog.control import cautious, monte_carlo, planning
 from mclog.control.policy import changes_frame, policy_frame
 from mclog.control.training_set import ImproveOptions, LearnedPolicy, TrainingSet
+from mclog.diagnostics.overlap import TargetProbs
 from mclog.errors import MclogError
 from mclog.estimators.answers import estimate_result
-from mclog.estimators.counted_model import TransitionCounts
-from mclog.estimators.evaluate import Extras, evaluate, whole_log_blanks
-from mclog.estimators.settings import Settings
+from mclog.estimators.counted_model import SortedIndex
+from mclog.estimators.evaluate import behavior_column, evaluate, whole_log_blanks
+from mclog.estimators.pass_plan import Extras
+from mclog.estimators.settings import Settings, built_in
 from mclog.log.intake import Intake
 from mclog.log.layout import Needs
 from mclog.log.log import Log
@@ -26,6 +28,7 @@ from mclog.policies.counted import PairCounts
 from mclog.policies.holdout import Fingerprint, Holdout, LearnedFrom
 from mclog.policies.specs import TargetSpec, choose_table
 from mclog.policies.table import load_policy
+from mclog.results.estimate import Estimate
 from mclog.results.improvement import Improvement
 from mclog.results.values import Note
 from mclog.wording import counted
@@ -37,15 +40,19 @@ class Method(NamedTuple):
     accumulator: Callable[[int], Any]
     takes_target: bool = False
     needs_behavior: bool = False
+    keeps_behavior: bool = False  # it starts from the logged probabilities, if the log has them
     min_visits: int = 1  # the default
 
 
 METHODS = {
+    "auto": Method(cautious.auto, planning.StepSums, keeps_behavior=True),
+    "cautious": Method(cautious.cautious, planning.StepSums, keeps_behavior=True),
+    "gradual": Method(cautious.gradual, cautious.ActionReturns, needs_behavior=True, keeps_behavior=True),
     "greedy": Method(monte_carlo.greedy, monte_carlo.action_values, takes_target=True),
     "iterate": Method(monte_carlo.iterate, monte_carlo.action_values, takes_target=True, needs_behavior=True),
     "control": Method(monte_carlo.control, monte_carlo.action_values, needs_behavior=True),
-    "model": Method(planning.model, TransitionCounts),
-    "safe": Method(planning.safe, TransitionCounts, needs_behavior=True, min_visits=20),
+    "model": Method(planning.model, planning.StepSums),
+    "safe": Method(planning.safe, planning.StepSums, needs_behavior=True, keeps_behavior=True, min_visits=20),
 }
 
 
@@ -53,14 +60,14 @@ def improvement(
     log: Log, start: list[TargetSpec], settings: Settings, options: ImproveOptions, output: str | None
 ) -> Improvement:
     """`start` holds the target that the method starts from, if there is one."""
+    options = replace(options, split=options.split._replace(by_unit="unit" in log.roles))
     split, keyed_by = options.split, "id" if "episode" in log.roles else "order"
     training, intake = _training_set(log, start, settings, options, keyed_by)
     census, fingerprint = intake.census, intake.summary["fingerprint"].fingerprint
     if learned_here(start, fingerprint):
         _refuse_leak(start[0], split, fingerprint, log.name)
     learned, layout = METHODS[options.method].learn(training), training.sample.view.layout
-    signs = fingerprint.sketches[keyed_by].signs()
-    learned_from = LearnedFrom(split, fingerprint.log, fingerprint.ids, keyed_by, signs)
+    learned_from = LearnedFrom.of(split, fingerprint, keyed_by)
     policy = policy_frame(training, learned).with_columns(learned_from=pl.lit(str(learned_from)))
     if layout.bins:
         policy = policy.with_columns(bins=pl.lit(json.dumps(layout.bins)))
@@ -70,24 +77,22 @@ def improvement(
         notes.append(Note("no_state", message))
     if split.holdout:
         choice = choose_table(log, replace(load_policy(policy), name=output or "the learned policy"))
-        extras = Extras(tables=None, whole_log=intake.summary)
-        holdout = estimate_result(evaluate(log, [choice], settings, extras), None)
-        if options.method not in ("model", "safe") and any(n.code == "try_model" for n in holdout.notes):
-            message = (
-                "On long episodes whose states repeat, `--method model` often learns a far better policy."
-            )
+        holdout = _score(log, choice, settings, Extras(tables=None, whole_log=intake.summary))
+        long = any(note.code in ("try_model", "scored_by_model") for note in holdout.notes)
+        if long and METHODS[options.method].accumulator is monte_carlo.action_values:
+            message = "On long episodes whose states repeat, `--method auto` often learns far more."
             notes.append(Note("try_model", message))
     elif census.unfinished and log.reading.get("unfinished") != "keep":
         notes.append(Note("unfinished_episodes", f"Unfinished episodes are left out: {census.unfinished:,}."))
     return Improvement(
-        method=options.method,
+        method=learned.method or options.method,
         episodes=census.episodes,
         learning_episodes=intake.summary["learning"].episodes,
         gamma=settings.gamma,
         epsilon=options.epsilon,
         iterations=learned.iterations,
-        states=training.codes.state_count,
-        kept_states=int((np.bincount(training.codes.state_of_pair, learned.probs) == 0).sum()),
+        states=len(training.index.ranks),
+        kept_states=int((np.bincount(training.index.state, learned.probs) == 0).sum()),
         output=output,
         learned_from=str(learned_from),
         holdout=holdout,
@@ -95,8 +100,26 @@ def improvement(
         columns=holdout.columns if holdout else layout.columns_used(),
         log=log.name,
         policy=policy,
-        changes=changes_frame(training, learned),
+        changes=changes_frame(training, learned, settings.level),
     )
+
+
+def _score(log: Log, policy: TargetSpec, settings: Settings, extras: Extras) -> Estimate:
+    """Unless an estimator was asked for, the tested model stands in where weights are no use."""
+    score = estimate_result(evaluate(log, [policy], settings, extras), None)
+    assert score.target is not None
+    spoiled = score.target.value is None or any(note.code == "try_model" for note in score.notes)
+    if settings.estimators or not spoiled or score.target.verdict != "inconclusive":
+        return score
+    by_model = evaluate(log, [policy], replace(settings, estimators=(built_in("model"),)), extras)
+    if by_model.estimator != "model":
+        return replace(score, notes=[note for note in score.notes if note.code != "try_model"])
+    message = (
+        "Importance sampling says too little of this policy, so the model counted from the held-out episodes "
+        "scores it."
+    )
+    score = estimate_result(by_model, None)
+    return replace(score, notes=[Note("scored_by_model", message), *score.notes])
 
 
 def _training_set(
@@ -109,7 +132,9 @@ def _training_set(
     if split.holdout and not (log.reading.get("estimate_behavior") or method.needs_behavior or start):
         way_out = ", count it from the log with --estimate-behavior, or learn without scoring: --holdout 0"
         log.roles.require("behavior_prob", "behavior_logp", way_out=way_out)
-    weighed = bool(split.holdout or method.needs_behavior or start)
+    has_behavior = log.reading.get("estimate_behavior") or behavior_column(log)
+    keeps_behavior = method.keeps_behavior and bool(has_behavior)
+    weighed = bool(split.holdout or method.needs_behavior or keeps_behavior or start)
     needs = Needs(states=log.has_states, actions=True, behavior=weighed)
     view = view_for(log, start, needs)
     if hardly_repeat(view) == "states":
@@ -125,18 +150,22 @@ def _training_set(
         "learning": learning,
     }
     sample = bound(view, start, settings.gamma, settings.seed, weighed=weighed)
+    if keeps_behavior:
+        sample, blanks["behavior"] = replace(sample, targets=[sample.behavior]), partial(TargetProbs, 1)
     sample, intake = first_pass(sample, blanks, settings.missing_states)
     sums, pairs = intake.summary, sample.codes.pairs.count
     if intake.undecided is not None or not pairs:
         # This refuses to leave out unfinished episodes that matter.
-        evaluate(log, start, replace(settings, in_sample=True), Extras())
+        evaluate(log, start, replace(settings, in_sample=True, requirements=(), detect=None), Extras())
     if not sums["learning"].episodes:
         raise MclogError(
             f"{log.name}: of its {counted(intake.census.episodes, 'episode')}, none is left to learn from. "
             "Hold out fewer with --holdout."
         )
-    sample = sample.finished().where(split.learning)
-    return TrainingSet(sample, sums["learning"].sums, sums["counts"].counts[:pairs], options), intake
+    sample = replace(sample, targets=()).finished().where(split.learning)
+    index = SortedIndex.of(sample.codes)
+    counts = sums["counts"].counts[index.order]
+    return TrainingSet(sample, sums["learning"].sums, index, counts, sums.get("behavior"), options), intake
 
 
 def _refuse_leak(start: TargetSpec, new: Holdout, fingerprint: Fingerprint, log: str) -> None:
@@ -144,8 +173,9 @@ def _refuse_leak(start: TargetSpec, new: Holdout, fingerprint: Fingerprint, log:
     old = start.learned_from
     if old is None or not new.holdout:
         return
-    if old.renumbered(fingerprint) or old.split.seed != new.seed or old.split.holdout < new.holdout:
-        same = not old.renumbered(fingerprint) and old.split.holdout
+    moved = old.renumbered(fingerprint) or old.split.by_unit != new.by_unit
+    if moved or old.split.seed != new.seed or old.split.holdout < new.holdout:
+        same = not moved and old.split.holdout
         way_out = (
             f"--holdout {old.split.holdout:g} --seed {old.split.seed}, as it was" if same else "--holdout 0"
         )

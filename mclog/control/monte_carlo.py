@@ -10,6 +10,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from mclog.compiled import Floats, Ints, kernel
+from mclog.control.evidence import ActionValues
 from mclog.control.policy import policy_frame
 from mclog.control.training_set import LearnedPolicy, TrainingSet
 from mclog.estimators.value_tables import Visits
@@ -21,7 +22,6 @@ from mclog.policies.table import PolicyTable
 from mclog.policies.targets import TableTarget
 from mclog.results.values import Note
 from mclog.stats.growth import grown
-from mclog.stats.moments import weighted
 from mclog.stats.weights import discounted_returns
 
 MOST_ITERATIONS = 100
@@ -34,8 +34,13 @@ def action_values(targets: int) -> Visits:
 
 def _greedy_by(training: TrainingSet, visits: Visits) -> LearnedPolicy:
     assert visits.pairs is not None
-    cells = grown(visits.pairs.cells, len(training.counts))[: len(training.counts)]
-    return training.greedy(weighted(cells), cells["visits"].astype(np.int64))
+    cells = grown(visits.pairs.cells, len(training.counts))[training.index.order]
+    values = ActionValues.of(training.index.state, cells)
+    return LearnedPolicy(_greedy_probs(training, values.q, cells["visits"]), values)
+
+
+def _greedy_probs(training: TrainingSet, q: Floats, visits: Floats | Ints) -> Floats:
+    return training.greedy(np.where(visits >= training.options.min_visits, q, np.nan), visits)
 
 
 def greedy(training: TrainingSet) -> LearnedPolicy:
@@ -54,8 +59,8 @@ def iterate(training: TrainingSet) -> LearnedPolicy:
         )
         # Where no logged episode follows the policy to its end, there is no reason to change it.
         informed = training.of_state(better.probs) > 0
-        probs, q = np.where(informed, better.probs, learned.probs), np.where(informed, better.q, learned.q)
-        learned = replace(better, probs=probs, q=q, iterations=iteration + 1)
+        probs = np.where(informed, better.probs, learned.probs)
+        learned = replace(better, probs=probs, iterations=iteration + 1)
         if (earlier := seen.get(_digest(learned))) == iteration:
             return learned
         if earlier is not None:
@@ -128,18 +133,18 @@ class _Controller:
     def __init__(self, training: TrainingSet) -> None:
         assert training.sample.behavior is not None
         self.training, self.read_behavior = training, training.sample.behavior.reader()
-        self.control = Control.blank(training.codes.state_count, len(training.counts))
-        states = training.codes.state_of_pair[training.order]
+        self.control = Control.blank(len(training.index.ranks), len(training.counts))
+        states = training.sample.codes.state_of_pair[training.index.order]
         starts = np.unique(states, return_index=True)[1]
         self.spans = np.column_stack([starts, starts + np.bincount(states)])
 
     def add(self, batch: Batch) -> None:
         training = self.training
         if len(batch := passing(batch, training.sample.filters)):
-            coded = CodedBatch(batch, training.codes)
+            coded = CodedBatch(batch, training.sample.codes)
             returns = discounted_returns(batch.reward, batch.offsets, training.sample.gamma)
             steps = coded.states, coded.pairs, returns, np.array(self.read_behavior(coded).logarithms())
-            learn_backwards(self.control, training.order, self.spans, *steps, batch.offsets)
+            learn_backwards(self.control, training.index.order, self.spans, *steps, batch.offsets)
 
     def merge(self, other: Self) -> None:
         raise TypeError("control cannot be split into parts")
@@ -148,4 +153,6 @@ class _Controller:
 def control(training: TrainingSet) -> LearnedPolicy:
     """Off-policy Monte Carlo control with weighted importance sampling."""
     state = training.sample.view.reduce(partial(_Controller, training), sequential=True).summary.control
-    return training.greedy(state.q, state.updates)
+    probs = _greedy_probs(training, state.q[training.index.order], state.updates[training.index.order])
+    # The loop keeps no account of its errors, so the margins are those of the logging policy's q.
+    return replace(greedy(training), probs=probs)

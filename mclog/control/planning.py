@@ -1,96 +1,140 @@
 """Policies planned in the model counted from the learning episodes."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
-from scipy import sparse
 
 from mclog.compiled import Bools, Floats
+from mclog.control.evidence import ActionValues
+from mclog.control.outcomes import Outcomes
 from mclog.control.training_set import LearnedPolicy, TrainingSet
-from mclog.diagnostics.overlap import TargetProbs
-from mclog.estimators.counted_model import SortedIndex
-from mclog.estimators.model_interval import Sensitivity
+from mclog.estimators.counted_model import TransitionCounts
+from mclog.log.codes import Recoding
+from mclog.log.episodes import Episodes
+from mclog.mdp.chains import DENSE_STATES
 from mclog.mdp.planning import discounts_to_plan_with, policy_iteration
-from mclog.mdp.tabular import Solved, TabularMDP, TabularPolicy
+from mclog.mdp.tabular import PolicyInModel, TabularMDP, TabularPolicy
 from mclog.results.values import Note
 
 # Stands in for γ = 1, so that policies that never end have a value, and lose a tie to those that do.
-_ALMOST_ONE = 1 - 1e-7
+ALMOST_ONE = 1 - 1e-7
+
+
+class StepSums:
+    """The counts that make the model, and how each pair's reward varies."""
+
+    def __init__(self, targets: int = 0) -> None:
+        self.counts, self.rewards = TransitionCounts(), Outcomes()
+
+    def update(self, episodes: Episodes) -> None:
+        self.counts.update(episodes)
+        self.rewards.add(episodes, episodes.reward)
+
+    def merge(self, other: Self, recoding: Recoding) -> None:
+        self.counts.merge(other.counts, recoding)
+        self.rewards.merge(other.rewards, recoding)
+
+
+class Plan(NamedTuple):
+    """`probs` is what the method chose. `acting` is that with ε, on the pairs that the model has."""
+
+    probs: Floats
+    acting: Floats
+    values: ActionValues
+    iterations: int
 
 
 def model(training: TrainingSet) -> LearnedPolicy:
     """The best action of each state, among those with enough visits."""
-    return _planned(training, None)
+    return _best(training, None)
 
 
 def safe(training: TrainingSet) -> LearnedPolicy:
-    """SPIBB: a pair with too few visits keeps the logging policy's probability."""
-    return _planned(training, _logged_probabilities(training))
+    """SPIBB: a pair with too few visits, or none, keeps the logging policy's probability."""
+    return _best(training, training.logged)
 
 
-def _logged_probabilities(training: TrainingSet) -> Floats:
-    """b(a|s) of each pair, and NaN throughout a state where it is not one policy's."""
-    (logged,) = replace(training.sample, targets=[training.sample.behavior], filters=()).reduce(
-        partial(TargetProbs, 1)
-    )
-    probabilities, varies, _ = logged.of(0, training.codes)
-    return np.where(training.of_state(varies) > 0, np.nan, probabilities)
+def _best(training: TrainingSet, baseline: Floats | None) -> LearnedPolicy:
+    counted, rewards = counted_model(training)
+    free = choosable(training, counted, rewards)
+    plan, notes = planned(training, counted, partial(_best_plan, training, rewards, baseline, free))
+    return LearnedPolicy(plan.probs, plan.values, baseline, notes, plan.iterations)
 
 
-def _planned(training: TrainingSet, logged: Floats | None) -> LearnedPolicy:
-    index, transitions = SortedIndex.of(training.codes), training.sums
-    counted, places = transitions.mdp(index, training.sample.gamma), index.places
-    free = (counted.visits >= training.options.min_visits) & (counted.followed > 0)
+def _best_plan(
+    training: TrainingSet, rewards: ActionValues, baseline: Floats | None, free: Bools, counted: TabularMDP
+) -> Plan:
+    """In each state, the probability that the baseline does not keep all goes to the best `free` pair."""
     changed = (counted.by_state(free) > 0)[counted.state]
-    kept = np.zeros(len(free))
-    if logged is not None:
-        kept = np.where(np.isnan(logged[index.order]), counted.frequencies, logged[index.order]) * ~free
+    kept = np.zeros(len(free)) if baseline is None else baseline * ~free
+    share = np.ones(len(free)) if baseline is None else training.of_state(baseline * free)
     # Planning starts from the logged frequencies. What the model has not seen, it cannot take.
-    trusted = (
-        np.where(free, counted.visits, 0)
-        / np.maximum(counted.by_state(counted.visits * free), 1)[counted.state]
+    start = np.where(changed, kept + share * rewards.shares(counted.visits * free), counted.frequencies)
+    start = rewards.shares(training.softened(start))
+    fixed = np.where(changed, training.softened(kept) * rewards.known, start)
+    found = []
+    for gamma in discounts_to_plan_with(counted, ALMOST_ONE):
+        discounted = replace(counted, gamma=gamma, limit=None)
+        found.append((discounted, policy_iteration(discounted, start, fixed, free)))
+    discounted, best = max(found, key=lambda each: in_model(counted, each[1].policy).value)
+    chosen = training.greedy(np.where(free, best.q, np.nan), counted.visits)
+    values = model_values(discounted, best.policy, rewards)
+    return Plan((kept + share * chosen) * changed, best.policy, values, best.iterations)
+
+
+def counted_model(training: TrainingSet) -> tuple[TabularMDP, ActionValues]:
+    """The model, and the evidence on each pair's reward."""
+    sums, index = training.sums, training.index
+    return sums.counts.mdp(index, training.sample.gamma), sums.rewards.values(index)
+
+
+def choosable(training: TrainingSet, counted: TabularMDP, rewards: ActionValues) -> Bools:
+    """The pairs that have enough visits, and whose sequel is known."""
+    return (rewards.visits >= training.options.min_visits) & (counted.followed > 0)
+
+
+def in_model(counted: TabularMDP, policy: Floats) -> PolicyInModel:
+    return PolicyInModel(counted, TabularPolicy(policy, np.zeros(len(policy), bool)))
+
+
+def planned(
+    training: TrainingSet, counted: TabularMDP, planner: Callable[[TabularMDP], Plan]
+) -> tuple[Plan, list[Note]]:
+    """The planner's plan, unless it gains from a loop whose exits the log has not shown."""
+    plan = planner(counted)
+    if not in_model(counted, plan.acting).endless(training.sums.counts.extremes.longest):
+        return plan, []
+    message = (
+        "The counted model has a loop whose exits the log has not shown, so each pair was given one. "
+        "Log more, raise --min-visits, or discount with --gamma."
     )
-    seen = kept * (counted.visits > 0)
-    baseline = np.where(
-        changed, seen + trusted * (1 - counted.by_state(seen))[counted.state], counted.frequencies
+    return planner(counted.with_exits()), [Note("model_endless", message)]
+
+
+def model_values(counted: TabularMDP, policy: Floats, rewards: ActionValues) -> ActionValues:
+    """A policy's q in a model with no time limit, where a visit's outcome is r + γ v(s′)."""
+    chain = counted.chain(policy)
+    v = np.nan_to_num(chain.values(counted.by_state(policy * counted.reward), [0], 1e-14)[0])
+    # An end is worth 0. Distances from a typical value keep their digits where all values are large.
+    centre, ending = np.median(v[:-1]), counted.ends / np.maximum(counted.followed, 1e-300)
+    mean = counted.moves @ (v - centre) - ending * centre
+    variance = np.maximum(counted.moves @ (v - centre) ** 2 + ending * centre**2 - mean**2, 0)
+    # How a reward goes with its next state is not counted, so the two spreads add in full.
+    squares = (np.sqrt(rewards.squares) + counted.gamma * np.sqrt(variance * rewards.visits)) ** 2
+    values = replace(rewards, q=np.where(rewards.known, counted.backup(v), np.nan), squares=squares)
+    if not counted.moves.nnz:
+        return values
+    # The errors of later values come from solving the model with noise for rewards.
+    draws = np.random.default_rng(0).standard_normal(
+        (counted.size, 32 if counted.size <= DENSE_STATES else 4)
     )
-    sizes, notes = (transitions.extremes.episodes, transitions.extremes.longest), []
-    if (plan := best_plan(counted, baseline, free, *sizes)).endless:
-        plan = best_plan(with_exits(counted), baseline, free, *sizes)
-        message = (
-            "The counted model has a loop whose exits the log has not shown, so each pair was given one. "
-            "Log more, raise --min-visits, or discount with --gamma."
-        )
-        notes = [Note("model_endless", message)]
-    visits = counted.visits.astype(np.int64)[places]
-    best = training.greedy(np.where(free, plan.q, np.nan)[places], visits).probs
-    kept = (kept * changed)[places]
-    probs = kept + best * np.maximum(1 - training.of_state(kept), 0)
-    return LearnedPolicy(probs, np.where(visits > 0, plan.q[places], np.nan), visits, notes, plan.iterations)
-
-
-class Plan(NamedTuple):
-    q: Floats
-    iterations: int
-    value: float
-    endless: bool  # it gains from a loop whose exits the log has not shown
-
-
-def best_plan(model: TabularMDP, baseline: Floats, free: Bools, episodes: int, longest: int) -> Plan:
-    """In each state, the baseline's probability of the `free` pairs all goes to the best of them."""
-    plans = []
-    for gamma in discounts_to_plan_with(model, _ALMOST_ONE):
-        policy, _, q, iterations = policy_iteration(
-            replace(model, gamma=gamma), baseline, baseline * ~free, free
-        )
-        solved = Solved(model, TabularPolicy(policy, np.zeros(len(policy), bool)))
-        plans.append(Plan(q, iterations, solved.value, Sensitivity(solved, episodes).endless(longest)))
-    return max(plans, key=lambda plan: plan.value)
-
-
-def with_exits(model: TabularMDP) -> TabularMDP:
-    """The model as if each pair had been seen once more, and had then ended its episode."""
-    moves = sparse.diags_array(model.followed / (model.followed + 1)) @ model.moves
-    return replace(model, moves=moves.tocsr(), ends=model.ends + 1, followed=model.followed + 1)
+    errors = np.sqrt(counted.by_state(policy**2 * np.where(rewards.known, values.variance, 0)))
+    later = counted.gamma * np.nan_to_num(chain.values(errors[:, None] * draws, [0], 1e-4)[0])
+    inherited, averaging = counted.moves @ later, counted.acting(rewards.shares(rewards.visits))
+    spread = averaging @ (counted.moves @ (later**2).mean(axis=1)) - ((averaging @ inherited) ** 2).mean(
+        axis=1
+    )
+    return replace(values, inherited=inherited, inherited_spread=np.maximum(spread[:-1], 0))

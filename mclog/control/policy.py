@@ -2,62 +2,78 @@
 
 import numpy as np
 import polars as pl
+from scipy.special import ndtri
 
+from mclog.compiled import Floats
 from mclog.control.training_set import LearnedPolicy, TrainingSet
 from mclog.errors import MclogError
 from mclog.log.codes import MOST_PAIRS, Codes
-from mclog.mdp.greedy import TIE, greedy_pairs
+from mclog.mdp.greedy import TIE
 from mclog.results.frames import nullable, ranks
 
 
 def policy_frame(training: TrainingSet, learned: LearnedPolicy) -> pl.DataFrame:
     """The state's columns, `action`, `prob` and `keep_behavior`, sorted. ε covers all the log's actions."""
-    codes, epsilon = training.codes, training.options.epsilon
-    keep = training.of_state(learned.probs) == 0
-    probs = np.where(keep, training.frequencies, learned.probs)
-    if not epsilon:
-        rows = training.order[probs[training.order] > 0]
-        return codes.pair_labels(rows).with_columns(prob=probs[rows], keep_behavior=keep[rows])
+    index, codes, epsilon = training.index, training.sample.codes, training.options.epsilon
     actions = Codes()
-    action_codes = actions.encode(codes.pairs.held())
-    if codes.state_count * actions.count > MOST_PAIRS:
+    action_codes = actions.encode(codes.pairs.held())[index.order]
+    fits = codes.state_count * actions.count <= MOST_PAIRS
+    if epsilon and not fits:
         raise MclogError(
             f"with --epsilon, the policy would have a row for each of {actions.count:,} actions in each of "
             f"{codes.state_count:,} states, past the limit of {MOST_PAIRS:,}. Leave --epsilon out."
         )
-    labels = actions.labels()
-    action_ranks = ranks(labels)
-    table, kept = np.zeros((codes.state_count, actions.count)), np.zeros(codes.state_count, bool)
-    table[codes.state_of_pair, action_ranks[action_codes]] = probs
-    kept[codes.state_of_pair] = keep
-    table = (1 - epsilon) * table + epsilon / actions.count
-    in_order = codes.state_of_pair[training.order]
-    in_order = in_order[np.append(True, np.diff(in_order) != 0)]
-    places, columns = np.nonzero(table[in_order])
-    states = in_order[places]
-    frame = pl.DataFrame([*codes.state_labels(states), *labels[np.argsort(action_ranks)[columns]]])
-    return frame.with_columns(prob=table[states, columns], keep_behavior=kept[states])
-
-
-def changes_frame(training: TrainingSet, learned: LearnedPolicy) -> pl.DataFrame:
-    """The states where the policy expects to gain, most first: by `margin` times `visits`.
-
-    `margin` is the learned policy's mean q less that of the logged actions. `logged_share` is how often the
-    log has the action chosen.
-    """
-    codes, known = training.codes, ~np.isnan(learned.q)
-    with np.errstate(all="ignore"):
-        new, old = (
-            training.of_state(np.where(known, shares * learned.q, 0)) / training.of_state(shares * known)
-            for shares in (learned.probs, training.frequencies)
-        )
-    margin, visits = new - old, training.of_state(learned.visits).astype(np.int64)
-    chosen = greedy_pairs(
-        learned.probs, learned.visits, codes.state_of_pair, training.order, codes.state_count
+    keep = training.of_state(learned.probs) == 0
+    baseline = training.frequencies if learned.baseline is None else learned.baseline
+    probs, unlogged = _completed(
+        training, np.where(keep, baseline, learned.probs), baseline, actions.count * fits
     )
-    chosen = chosen[margin[chosen] > TIE]
+    if not epsilon and not unlogged.any():
+        rows = probs > 0
+        return codes.pair_labels(index.order[rows]).with_columns(prob=probs[rows], keep_behavior=keep[rows])
+    labels, firsts = actions.labels(), np.flatnonzero(np.diff(index.state, prepend=-1))
+    action_ranks = ranks(labels)
+    table = np.repeat(unlogged[firsts, None], actions.count, axis=1)
+    table[index.state, action_ranks[action_codes]] = probs
+    table = training.softened(table)
+    states, columns = np.nonzero(table)
+    state_labels = codes.state_labels(np.argsort(index.ranks)[states])
+    frame = pl.DataFrame([*state_labels, *labels[np.argsort(action_ranks)[columns]]])
+    return frame.with_columns(prob=table[states, columns], keep_behavior=keep[firsts][states])
+
+
+@np.errstate(all="ignore")
+def _completed(training: TrainingSet, probs: Floats, baseline: Floats, actions: int) -> tuple[Floats, Floats]:
+    """For each pair: its probability, and that of each of the log's `actions` that its state never had.
+
+    What `probs` lack of 1 belongs to actions that were never logged in the state. Those share it evenly,
+    unless the logging policy is seen to rule some action out, so that the log cannot name them. It is then
+    spent as the logging policy spends the rest.
+    """
+    rest, missing = 1 - training.of_state(probs), actions - training.of_state(np.ones(len(probs)))
+    rest, whole = np.where(rest > TIE, rest, 0), training.of_state(training.logged) > 1 - TIE
+    rules_out = (whole & (missing > 0) & ~training.logged_varies).any()
+    named = (missing == 1) | ((missing > 0) & (training.options.epsilon > 0 or not rules_out))
+    spent = np.nan_to_num(rest * baseline / training.of_state(baseline))
+    return np.where(named, probs, probs + spent), np.where(named, rest / missing, 0)
+
+
+def changes_frame(training: TrainingSet, learned: LearnedPolicy, level: float) -> pl.DataFrame:
+    """The states where the log shows the policy to gain, most first: by `margin` times `visits`.
+
+    `margin` is the low end of the interval of the learned policy's mean q less that of the logged actions.
+    `logged_share` is how often the log has the action that gained the most probability.
+    """
+    values, frequencies = learned.values, training.frequencies
+    margin, error = values.margins(learned.probs, frequencies)
+    margin = np.where(values.by_state(learned.probs) > 0, margin - ndtri((1 + level) / 2) * error, 0)[
+        values.state
+    ]
+    visits = training.of_state(values.visits).round().astype(np.int64)
+    gained = learned.probs - (frequencies if learned.baseline is None else learned.baseline)
+    chosen = np.flatnonzero(training.greedy(gained, values.visits) * (margin > TIE))
     chosen = chosen[np.argsort(-(margin * visits)[chosen], kind="stable")]
-    numbers = {"margin": margin[chosen], "logged_share": training.frequencies[chosen]}
-    labels = codes.pair_labels(chosen)
+    numbers = {"margin": margin[chosen], "logged_share": frequencies[chosen]}
+    labels = training.sample.codes.pair_labels(training.index.order[chosen])
     labels = labels.rename({name: f"state_{name}" for name in numbers if name in labels})
     return labels.with_columns(*(nullable(*item) for item in numbers.items()), visits=visits[chosen])

@@ -1,18 +1,22 @@
-"""The episodes that a policy may learn from, and what every method knows of the log."""
+"""The episodes that a policy may learn from, and what every method knows of the log.
+
+Arrays run over the log's pairs, sorted by state and then by action.
+"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from mclog.compiled import Bools, Floats, Ints
-from mclog.log.codes import StateActionIndex
+from mclog.control.evidence import ActionValues
+from mclog.diagnostics.overlap import TargetProbs
+from mclog.estimators.counted_model import SortedIndex
 from mclog.log.sample import Sample
 from mclog.mdp.greedy import greedy_pairs
 from mclog.policies.holdout import Holdout
-from mclog.results.frames import pair_order, state_ranks
 from mclog.results.values import Note
 
 
@@ -26,49 +30,75 @@ class ImproveOptions:
 
 @dataclass(frozen=True)
 class LearnedPolicy:
-    """Arrays over the codes of pairs. A state whose `probs` are all 0 keeps the logging policy."""
+    """π(a|s) before ε is added. A state whose `probs` are all 0 keeps the logging policy.
+
+    What a state's `probs` lack of 1 is the `baseline`'s probability of actions that it never logged there.
+    """
 
     probs: Floats
-    q: Floats  # NaN with no evidence
-    visits: Ints
-    notes: Sequence[Note] = field(default_factory=list)
+    values: ActionValues
+    baseline: Floats | None = None  # the logging policy, if not the logged frequencies
+    notes: Sequence[Note] = ()
     iterations: int = 1
+    method: str | None = None  # the one that `auto` chose
 
 
 @dataclass(frozen=True)
 class TrainingSet:
     """`sample` has the learning episodes, and `sums` is the method's accumulator of them.
 
-    The codes, and the `counts` of each pair's rows, cover the whole log.
+    The `index`, the `counts` of each pair's rows and the logged probabilities cover the whole log.
     """
 
     sample: Sample
     sums: Any
-    counts: Ints
+    index: SortedIndex
+    counts: Floats
+    behavior_probs: TargetProbs | None
     options: ImproveOptions
 
-    @property
-    def codes(self) -> StateActionIndex:
-        return self.sample.codes
-
-    @cached_property
-    def order(self) -> Ints:
-        """The pairs, sorted by state and then by action."""
-        return pair_order(self.codes, state_ranks(self.codes))
+    def of_state(self, by_pair: Floats | Ints | Bools) -> Floats:
+        """For each pair, the sum over its state's pairs."""
+        return np.bincount(self.index.state, by_pair).astype(float)[self.index.state]
 
     @cached_property
     def frequencies(self) -> Floats:
         """For each pair, the share of its state's rows that have it."""
         return self.counts / self.of_state(self.counts)
 
-    def of_state(self, by_pair: Floats | Ints | Bools) -> Floats:
-        """For each pair, the sum over its state's pairs."""
-        return np.bincount(self.codes.state_of_pair, by_pair).astype(float)[self.codes.state_of_pair]
+    @cached_property
+    def logged_varies(self) -> Bools:
+        """Whether the logged probabilities in the pair's state are not those of one policy of the state."""
+        if self.behavior_probs is None:
+            return np.zeros(len(self.counts), bool)
+        return self.of_state(self.behavior_probs.of(0, self.sample.codes)[1][self.index.order]) > 0
 
-    def greedy(self, q: Floats, visits: Ints) -> LearnedPolicy:
-        """The best action of each state, among those with enough evidence."""
-        values = np.where(visits >= self.options.min_visits, q, np.nan)
-        best = greedy_pairs(values, visits, self.codes.state_of_pair, self.order, self.codes.state_count)
-        probs = np.zeros(len(q))
+    @cached_property
+    def logged(self) -> Floats:
+        """b(a|s): as logged, or failing that, as counted."""
+        if self.behavior_probs is None:
+            return self.frequencies
+        probs = self.behavior_probs.of(0, self.sample.codes)[0][self.index.order]
+        totals = self.of_state(probs)
+        # So little off 1 is rounding.
+        return np.where(self.logged_varies, self.frequencies, probs / np.where(totals > 0.995, totals, 1))
+
+    @cached_property
+    def exploring(self) -> float:
+        """ε / |A|, each action's share of ε."""
+        return self.options.epsilon / self.index.actions.n_unique()
+
+    def softened(self, probs: Floats) -> Floats:
+        return (1 - self.options.epsilon) * probs + self.exploring
+
+    def unsoftened(self, probs: Floats) -> Floats:
+        """The policy whose ε-soft form is `probs`, or is nearest if those explore less than ε."""
+        above = np.maximum(probs - self.exploring, 0)
+        return above / np.maximum(self.of_state(above), max(1 - self.options.epsilon, 1e-300))
+
+    def greedy(self, q: Floats, visits: Floats | Ints) -> Floats:
+        """Probability 1 on each state's best action. NaN marks one that is out of the running."""
+        state, probs = self.index.state, np.zeros(len(q))
+        best = greedy_pairs(q, visits.astype(np.int64), state, np.arange(len(q)), len(self.index.ranks))
         probs[best[best >= 0]] = 1.0
-        return LearnedPolicy(probs, q, visits)
+        return probs

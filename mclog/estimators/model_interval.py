@@ -18,11 +18,6 @@ from mclog.stats.intervals import UNSEEN_LIMIT, Interval, student_quantile
 from mclog.stats.return_bounds import UNBOUNDED
 
 
-class Sensitivity:
-    def __init__(self, policy: PolicyInModel, episodes: int) -> None:
-        self.endless = policy.endless
-
-
 @kernel
 def _add_chances(sums: Floats, pairs: Ints, logged: Floats) -> None:
     for t in range(len(pairs)):

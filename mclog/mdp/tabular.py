@@ -182,6 +182,3 @@ class PolicyInModel:
             qs.append(q)
             vs.append(v + model.by_state(self.given * (q - v[model.state])))
         return np.array(qs), np.array(vs)
-
-
-Solved = PolicyInModel

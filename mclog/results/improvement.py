@@ -35,9 +35,15 @@ class Improvement(Result):
     policy: pl.DataFrame = field(metadata=NOT_IN_JSON)
     changes: pl.DataFrame = field(metadata=NOT_IN_JSON)
 
+    @property
+    def passed(self) -> bool | None:
+        """Whether the held-out score meets every requirement, if there are any."""
+        return self.holdout.passed if self.holdout else None
+
     def to_dict(self) -> dict[str, Any]:
         changes = plain(self.changes.head(CHANGES_SHOWN).to_dicts())
-        return super().to_dict() | {"holdout": self.holdout and self.holdout.to_dict(), "changes": changes}
+        holdout = self.holdout and self.holdout.to_dict()
+        return super().to_dict() | {"holdout": holdout, "passed": self.passed, "changes": changes}
 
     def blocks(self) -> list[Block]:
         heading = (
@@ -65,5 +71,7 @@ class Improvement(Result):
             [*(shown(label, 40) for label in labels), figure(margin, sign="+"), f"{share:.0%}", f"{visits:,}"]
             for *labels, margin, share, visits in self.changes.head(CHANGES_SHOWN).rows()
         ]
-        title = "Where the change matters most (margins are from the learning episodes, so they flatter it):"
+        title = (
+            "Where the change matters most (a margin is the least gain a visit that the evidence supports):"
+        )
         return [title, Grid([*keys, "margin", "logged share", "visits"], rows, "<" * len(keys) + ">>>")]

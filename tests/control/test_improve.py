@@ -36,7 +36,7 @@ def test_control_survives_weights_beyond_a_float():
 def test_greedy_is_the_greedy_action_of_the_tables(target):
     log = textbook.random_log(1, episodes=200, states=20)
     table = mclog.estimate(log if target else log.drop("target_prob")).states
-    assert choices(mclog.improve(log, target=target, holdout=0)) == dict(
+    assert choices(mclog.improve(log, method="greedy", target=target, holdout=0)) == dict(
         table["state", "greedy_action"].rows()
     )
 
@@ -88,7 +88,9 @@ SPARSE = pl.DataFrame(
 
 
 def test_too_little_evidence_keeps_the_logging_policy():
-    policy = mclog.improve(SPARSE, bandit=True, holdout=0, min_visits=3).policy.drop("learned_from")
+    policy = mclog.improve(SPARSE, method="greedy", bandit=True, holdout=0, min_visits=3).policy.drop(
+        "learned_from"
+    )
     assert policy.rows() == [
         ("a", "x", 1, False),
         ("b", "x", 1 / 3, True),
@@ -98,7 +100,7 @@ def test_too_little_evidence_keeps_the_logging_policy():
 
 
 def test_epsilon_reaches_every_logged_action_and_an_untried_one_is_never_chosen():
-    policy = mclog.improve(SPARSE, bandit=True, holdout=0, epsilon=0.3).policy
+    policy = mclog.improve(SPARSE, method="greedy", bandit=True, holdout=0, epsilon=0.3).policy
     assert policy["action"].to_list() == [*"xyz"] * 3
     assert policy["prob"].to_list() == approx([0.1, 0.8, 0.1, 0.8, 0.1, 0.1, 0.1, 0.1, 0.8])
 

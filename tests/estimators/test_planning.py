@@ -85,4 +85,4 @@ def test_a_gainful_loop_with_no_exit_is_given_one():
     log = mclog.simulate(table_of((0, 0, None, 1, 0), (0, 1, 0, 1, 1)), episodes=50, seed=0).log
     result = mclog.improve(log, method="model", holdout=0)
     assert [note.code for note in result.notes] == ["model_endless"]
-    assert result.changes["margin"].item() < log.height
+    assert result.policy["action"].to_list() == [1] and (result.changes["margin"] < log.height).all()

@@ -46,6 +46,8 @@ CAPS = (20.0, 1e100)
 COARSE, COARSE_ON_AVERAGE = 1.25, 1.05
 # So many rows with one probability show that an action's is fixed in its state.
 STEADY_ROWS = 30
+# A logarithm may stand for a probability that no float can hold.
+_LEAST = 1e-200
 _CANNOT = "cannot be the probabilities that chose the actions"
 _WAY_OUT = "Log each action's probability as it is drawn."
 
@@ -257,7 +259,7 @@ class _ColumnTest:
     def __init__(self, sample: DecisionSample, column: str) -> None:
         self.sample, self.column = sample, column
         self.rows = rows = sample.frame()
-        self.probs = rows["prob"].to_numpy()
+        self.probs = np.maximum(rows["prob"].to_numpy(), _LEAST)
         self.features = [c.name for c in rows if c.name.startswith(STATE) and c.null_count() < len(c)]
         self.actions = _numbered(rows["action"]) if "action" in rows else None
         self.states = _numbered(rows["state"]) if "state" in rows else np.zeros(rows.height, np.int64)
@@ -269,15 +271,12 @@ class _ColumnTest:
 
     def _allow_for_units(self, units: Ints) -> None:
         """A user who keeps one arm of a test has had one draw, however many rows show it."""
-        alike = [bets.stickiness(units, groups.grouping) for groups in self.groups]
-        if np.ptp(levels := bets.levels(self.probs)):
-            alike.append(
-                bets.stickiness(units, bets.Grouping.of(np.zeros_like(units), bets.numbered(levels)))
-            )
-        sizes, stickiness = np.bincount(units), max(alike, default=1.0)
-        effects = bets.design_effects(sizes, stickiness)
-        self.share = self.share / effects[units]
-        self.level_share /= 1 + (effects.max() - 1) * self.sample.rows / len(units)
+        sizes, levels = np.bincount(units), bets.numbered(bets.levels(self.probs))
+        by_action = max((bets.stickiness(units, groups.grouping) for groups in self.groups), default=0.0)
+        by_level = bets.stickiness(units, bets.Grouping.of(np.zeros_like(units), levels))
+        self.share = self.share / bets.design_effects(sizes, by_action)[units]
+        effect = bets.design_effects(sizes, max(by_action, by_level)).max()
+        self.level_share /= 1 + (effect - 1) * self.sample.rows / len(units)
 
     @cached_property
     def decimals(self) -> int | None:
@@ -463,7 +462,7 @@ class _ColumnTest:
 
 def _highest(probs: Floats) -> Floats:
     """The most that each true probability may be, after harmless rounding."""
-    return np.minimum(bets.HIGHEST[bets.levels(np.nan_to_num(probs))], np.maximum(COARSE * probs, 1e-300))
+    return np.minimum(bets.HIGHEST[bets.levels(np.nan_to_num(probs))], COARSE * np.maximum(probs, _LEAST))
 
 
 def _numbered(labels: pl.Series) -> Ints:

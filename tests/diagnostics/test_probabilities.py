@@ -203,7 +203,7 @@ def test_rows_sampled_by_outcome_pass_only_with_their_weights():
 
 
 def test_users_who_keep_one_arm_are_one_draw_each_and_others_are_not():
-    sticky = [logs.sticky_users(np.random.default_rng(seed)) for seed in (6, 11)]
+    sticky = [logs.sticky_users(np.random.default_rng(seed)) for seed in (6, 11, 65)]
     assert not any(codes(log) for log in sticky)
     assert all(codes(log, unit="none") for log in sticky)
     log = logs.drifting(np.random.default_rng(13)).with_columns(user=pl.col("episode") % 10)

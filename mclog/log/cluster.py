@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from importlib import import_module
-from itertools import islice
-from operator import call, itemgetter
+from itertools import chain, islice
+from operator import itemgetter
 from typing import Any, TypeVar
 
 import polars as pl
@@ -22,8 +22,10 @@ R = TypeVar("R")
 
 CONNECT_SECONDS = 3
 WORKER_SECONDS = 30
+# Each message to the scheduler costs the client about as much as several tasks in it.
+_SENT_TOGETHER = 10
 # A bucket's number, the number of the task that dealt the rows, and the rows.
-Dealt = tuple[int, int, pl.DataFrame]
+Dealt = tuple[int, int, list[pl.DataFrame]]
 
 
 @contextmanager
@@ -90,7 +92,9 @@ class Cluster:
         for future in self._finished(function, tasks, activity):
             use(future.result())
 
-    def merged(self, function: Callable[[T], M], tasks: Sequence[T], empty: Callable[[], M]) -> M:
+    def merged(
+        self, function: Callable[[T], tuple[M, Any]], tasks: Sequence[T], empty: Callable[[], M]
+    ) -> tuple[M, list[Any]]:
         """Workers merge every branch but the last, so at most BRANCHES summaries come here."""
         shared = self._shared(empty)
 
@@ -99,9 +103,12 @@ class Cluster:
             return self.client.submit(_merge, shared, *result, pure=False) if is_branch else result
 
         tree = MergeTree[Any](len(tasks), lambda branch, result: [*(branch or ()), as_future(result)])
-        for future in self._finished(function, tasks, "Reading"):
-            tree.add(future)
-        return _merge(empty, *self.client.gather(tree.totals[-1]))
+        by_products, finished = [], self._finished(function, tasks, "Reading")
+        while results := list(islice(finished, _SENT_TOGETHER)):
+            by_products += self.client.map(itemgetter(1), results, pure=False)
+            for summary in self.client.map(itemgetter(0), results, pure=False):
+                tree.add(summary)
+        return _merge(empty, *self.client.gather(tree.totals[-1])), by_products
 
     def _shared(self, function: Callable[..., object]) -> Any:
         """A function may hold a large policy, so it is sent once. As a task, it outlives any worker."""
@@ -110,22 +117,18 @@ class Cluster:
     def _finished(self, function: Callable[[T], R], tasks: Sequence[T], activity: str) -> Iterator[Any]:
         """The tasks' futures, in order, each once it is done. Few are sent ahead, as a task may hold rows."""
         shared = self._shared(function)
-        submitted = (self._submit(shared, task) for task in tasks)
+        groups = (tasks[start : start + _SENT_TOGETHER] for start in range(0, len(tasks), _SENT_TOGETHER))
+        submitted = chain.from_iterable(
+            self.client.map(_apply, list(map(_sealed, group)), [shared] * len(group), pure=False)
+            for group in groups
+        )
         running = deque(islice(submitted, 3 * max(sum(self.client.nthreads().values()), 1)))
         for done in range(len(tasks)):
             announce(activity, done, len(tasks))
-            if (error := running[0].exception()) is not None:
+            if running[0].status != "finished" and (error := running[0].exception()) is not None:
                 raise error
             running.extend(islice(submitted, 1))
             yield running.popleft()
-
-    def _submit(self, function: Any, task: object) -> Any:
-        from distributed import Future
-
-        if isinstance(task, Future):
-            return self.client.submit(call, function, task, pure=False)
-        # Inside a partial, Dask does not search the task for keys of its own.
-        return self.client.submit(partial(_apply, task), function, pure=False)
 
     @contextmanager
     def regroup(self, split: Split[T], tasks: Sequence[T]) -> Iterator[Sequence[Any]]:
@@ -134,7 +137,8 @@ class Cluster:
         from distributed import futures_of
 
         shared = delayed(partial(_itself, split))()
-        dealt = dask.bag.from_delayed([delayed(partial(_deal, *item))(shared) for item in enumerate(tasks)])
+        deal = delayed(_deal)
+        dealt = dask.bag.from_delayed([deal(n, _sealed(task), shared) for n, task in enumerate(tasks)])
         shuffled = self.client.persist(dealt.groupby(itemgetter(0), shuffle="tasks"))
         partitions = futures_of(shuffled)
         held: list[list[int]] = []
@@ -158,12 +162,19 @@ def _merge(empty: Callable[[], M], *results: M) -> M:
     return total
 
 
-def _apply(task: T, function: Callable[[T], R]) -> R:
-    return function(task)
+def _sealed(task: object) -> object:
+    """Inside a partial, Dask does not search a task for keys of its own. A future is left for it to fill."""
+    from distributed import Future
+
+    return task if isinstance(task, Future) else partial(_itself, task)
 
 
-def _deal(number: int, task: T, split: Split[T]) -> list[Dealt]:
-    return [(bucket, number, frame) for bucket, frame in split(task).items()]
+def _apply(task: Any, function: Callable[[Any], R]) -> R:
+    return function(task() if isinstance(task, partial) else task)
+
+
+def _deal(number: int, task: Any, split: Split[Any]) -> list[Dealt]:
+    return [(bucket, number, frames) for bucket, frames in _apply(task, split).items()]
 
 
 def _buckets(groups: list[tuple[int, list[Dealt]]]) -> list[int]:
@@ -171,4 +182,6 @@ def _buckets(groups: list[tuple[int, list[Dealt]]]) -> list[int]:
 
 
 def _parts(groups: list[tuple[int, list[Dealt]]], bucket: int) -> list[FramePart]:
-    return [FramePart(frame) for _, _, frame in sorted(dict(groups)[bucket], key=itemgetter(1))]
+    return [
+        FramePart(frame) for *_, frames in sorted(dict(groups)[bucket], key=itemgetter(1)) for frame in frames
+    ]

@@ -1,12 +1,13 @@
 """Episode ids as integers that no library version changes, and the proof that no id comes twice."""
 
+from collections.abc import Callable
 from typing import Self
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from mclog.compiled import Bools, Ints, kernel, read_only
+from mclog.compiled import Bools, Ints, kernel, read_only, unsigned
 from mclog.log.layout import FILE_NUMBER
 
 
@@ -36,14 +37,44 @@ def mixed(keys: Ints) -> Ints:
 
 
 @kernel
-def _fnv1a(data: NDArray[np.uint8], offsets: Ints) -> Ints:
-    keys = np.empty(len(offsets) - 1, np.int64)
+def _fnv1a(data: NDArray[np.uint8], offsets: Ints) -> tuple[Ints, Bools]:
+    """Each text's FNV-1a hash, and whether it may spell a number or begin with a date."""
+    keys, numeric = np.empty(len(offsets) - 1, np.int64), np.empty(len(offsets) - 1, np.bool_)
     for i in range(len(keys)):
-        key = np.int64(-0x340D631B7BDDDCDB)
-        for byte in data[offsets[i] : offsets[i + 1]]:
-            key = (key ^ np.int64(byte)) * np.int64(0x100000001B3)
+        start, stop = offsets[i], offsets[i + 1]
+        key, letters = np.int64(-0x340D631B7BDDDCDB), False
+        for at in range(start, stop):
+            byte = np.int64(data[unsigned(at)])
+            key = (key ^ byte) * np.int64(0x100000001B3)
+            letters |= (byte > 57) & (byte | 32 != 101)  # after 9, and no e or E
         keys[i] = key
+        numeric[i] = not letters or (stop - start >= 10 and data[start + 4] == data[start + 7] == 45)
+    return keys, numeric
+
+
+def _text_keys(text: pl.Series, of_numeric: Callable[[pl.Series, Ints], Ints]) -> Ints:
+    """Hashes of the texts. `of_numeric` gets those that may be numbers or dates, and may replace theirs."""
+    array = (text := text.fill_null("")).to_arrow(compat_level=pl.CompatLevel.oldest())
+    _, offsets, data = array.buffers()
+    bounds = np.frombuffer(offsets, np.int64)[array.offset : array.offset + len(array) + 1]
+    keys, numeric = _fnv1a(np.frombuffer(data or b"", np.uint8), bounds)
+    if numeric.any():
+        keys[numeric] = of_numeric(text.filter(pl.Series(numeric)), keys[numeric])
     return keys
+
+
+def _keys_of_integers(text: pl.Series, hashes: Ints) -> Ints:
+    integers = text.cast(pl.Int64, strict=False)
+    whole = integers.cast(pl.String).eq_missing(text).to_numpy()
+    return np.where(whole, integers.fill_null(0).to_numpy(), hashes)
+
+
+def _keys_of_numbers_and_dates(text: pl.Series, _: Ints) -> Ints:
+    if (dated := text.str.contains(r"^\d{4}-\d\d-\d\d([T ]\d\d:|$)")).any():
+        text = text.str.replace_all(r"\D", "").str.strip_chars_end("0").zip_with(dated, text)
+    numbers = text.cast(pl.Float64, strict=False)
+    fractional = (numbers.is_not_null() & text.str.contains("[.eE]")).to_numpy()
+    return np.where(fractional, stable_keys(numbers.fill_null(0)), stable_keys(text))
 
 
 def stable_keys(labels: pl.Series) -> Ints:
@@ -66,16 +97,8 @@ def stable_keys(labels: pl.Series) -> Ints:
         return labels.to_physical().cast(pl.Int64).fill_null(0).to_numpy()
     if dtype.is_nested():
         labels = labels.to_frame("label").to_struct().struct.json_encode()
-    text = (labels.bin.encode("hex") if dtype == pl.Binary else labels.cast(pl.String)).fill_null("")
-    array = text.to_arrow(compat_level=pl.CompatLevel.oldest())
-    _, offsets, data = array.buffers()
-    bounds = np.frombuffer(offsets, np.int64)[array.offset : array.offset + len(array) + 1]
-    keys = _fnv1a(np.frombuffer(data or b"", np.uint8), bounds)
-    integers = text.cast(pl.Int64, strict=False)
-    if integers.null_count() < len(integers):
-        whole = integers.cast(pl.String).eq_missing(text).to_numpy()
-        keys = np.where(whole, integers.fill_null(0).to_numpy(), keys)
-    return keys
+    text = labels.bin.encode("hex") if dtype == pl.Binary else labels.cast(pl.String)
+    return _text_keys(text, _keys_of_integers)
 
 
 def portable_keys(ids: pl.Series) -> Ints:
@@ -85,14 +108,9 @@ def portable_keys(ids: pl.Series) -> Ints:
         return stable_keys(pl.DataFrame(parts).to_struct()) if len(parts) > 1 else parts[0]
     if ids.dtype.is_signed_integer() or ids.dtype.is_nested() or ids.dtype in (pl.Binary, pl.Duration):
         return stable_keys(ids)
-    text = ids.cast(pl.String)
-    if (dated := text.str.contains(r"^\d{4}-\d\d-\d\d([T ]\d\d:|$)")).any():
-        text = text.str.replace_all(r"\D", "").str.strip_chars_end("0").zip_with(dated, text)
-    keys, numbers = stable_keys(text), text.cast(pl.Float64, strict=False)
-    if numbers.null_count() == len(numbers):
-        return keys
-    fractional = (numbers.is_not_null() & text.str.contains("[.eE]")).to_numpy()
-    return np.where(fractional, stable_keys(numbers.fill_null(0)), keys)
+    if (numbers := plain_integers(ids)) is not None:
+        return numbers
+    return _text_keys(ids.cast(pl.String), _keys_of_numbers_and_dates)
 
 
 class Disorder(Exception):
@@ -100,14 +118,15 @@ class Disorder(Exception):
 
 
 class SeenIds:
-    """The ids of runs of rows. If none repeats, every run is a whole episode.
+    """The keys of runs of rows. If none repeats, every run is a whole episode.
 
-    Consecutive ids take no memory, and others eight bytes each. Two ids with one key only cost a sort.
+    Consecutive keys take no memory, and scattered ones eight bytes each. Two ids with one key only cost a sort.
     """
 
     def __init__(self) -> None:
         self.spans: list[tuple[int, int]] = []
-        self.keys: list[Ints] = []
+        self.scattered = 0
+        self._keys: list[Ints] = []
 
     def add(self, keys: Ints) -> None:
         if not (keys[1:] > keys[:-1]).all():
@@ -116,22 +135,27 @@ class SeenIds:
         if int(keys[-1]) - int(keys[0]) + 1 == len(keys):
             self.spans.append((int(keys[0]), int(keys[-1])))
         else:
-            self.keys.append(keys)
+            self.scattered += len(keys)
+            self._keys.append(keys)
+
+    def take_keys(self) -> Ints:
+        """Hand over the scattered keys, which are too many to travel with a summary."""
+        keys, self._keys = self._keys, []
+        return np.concatenate([np.empty(0, np.int64), *keys])
 
     def merge(self, other: Self) -> None:
         self.spans += other.spans
-        self.keys += other.keys
+        self.scattered += other.scattered
+        self._keys += other._keys
 
-    def prove_distinct(self) -> None:
-        spans = np.array(sorted(self.spans), np.int64).reshape(-1, 2)
-        _refuse_repeats(spans[:, 0], spans[:, 1])
-        if self.keys:
-            keys = np.concatenate(self.keys)
-            self.keys.clear()
-            keys.sort()
-            _refuse_repeats(keys, keys)
-            if (keys.searchsorted(spans[:, 0]) != keys.searchsorted(spans[:, 1], "right")).any():
-                raise Disorder
+
+def prove_distinct(spans: Ints, keys: Ints) -> None:
+    """Raise Disorder if a key comes twice. `spans` has a row for the ends of each range of further keys."""
+    firsts, lasts = spans[spans[:, 0].argsort()].T
+    _refuse_repeats(firsts, lasts)
+    _refuse_repeats(keys := np.sort(keys), keys)
+    if (keys.searchsorted(firsts) != keys.searchsorted(lasts, "right")).any():
+        raise Disorder
 
 
 def _refuse_repeats(firsts: Ints, lasts: Ints) -> None:

@@ -136,8 +136,7 @@ class Intake(Generic[S]):
         return {name: value for name, value in vars(self).items() if name not in ("layout", "make")}
 
     def settle(self) -> None:
-        """Draw the conclusions that need the whole log."""
-        self.seen.prove_distinct()
+        """Count the doubtful closing rows as faults, unless the whole log clears them."""
         census = self.census
         if self.layout.roles.closing_flag:
             cleared = census.rewarded_starts > 0

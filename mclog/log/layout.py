@@ -30,7 +30,7 @@ FILE_NUMBER = "file number"
 # The names that result tables and policy files use. A state column of such a name gets the prefix `state_`.
 RESERVED = frozenset(
     "action value ci_low ci_high visits mean_return ordinary weighted ess greedy_action "  # noqa: SIM905
-    "prob keep_behavior learned_from bins".split()
+    "greedy_note prob keep_behavior learned_from bins".split()
 )
 
 

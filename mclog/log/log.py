@@ -208,6 +208,7 @@ class View:
                 self.is_ordered = False
                 continue
             if self.layout.first_step is not None or not intake.census.lost_heads:
+                intake.settle()
                 return intake
             self.layout = replace(self.layout, first_step=intake.census.first_step)
 

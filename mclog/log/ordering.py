@@ -1,7 +1,7 @@
 """Rows put in episode order by counting sorts: first into ranges of ids, and then within each range."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import dropwhile
+from itertools import pairwise
 
 import numpy as np
 import polars as pl
@@ -57,28 +57,67 @@ def _narrowed(frame: pl.DataFrame) -> pl.DataFrame:
     return pl.DataFrame(map(narrow, frame))
 
 
-def joined(frames: Sequence[pl.DataFrame]) -> pl.DataFrame:
+def _joined(frames: Sequence[pl.DataFrame]) -> pl.DataFrame:
     """Frames whose columns were narrowed each in its own way."""
-    schemas = [frame.dtypes for frame in frames]
-    return pl.concat(
-        frames, how="vertical" if schemas.count(schemas[0]) == len(frames) else "vertical_relaxed"
-    )
+    is_alike = all(frame.dtypes == frames[0].dtypes for frame in frames)
+    return pl.concat(frames, how="vertical" if is_alike else "vertical_relaxed", rechunk=True)
 
 
-def dealt(frames: Iterable[pl.DataFrame], bounds: pl.Series) -> dict[int, pl.DataFrame]:
-    """The rows, in their order and `_narrowed`, under the number of `bounds` that their id has reached."""
-    slices: dict[int, list[pl.DataFrame]] = {}
-    integers = _integers(bounds)
+def _coded(column: pl.Series) -> tuple[pl.Series, Ints]:
+    """The distinct values, and each row's place among them."""
+    coded = column.to_arrow(compat_level=pl.CompatLevel.newest()).dictionary_encode()
+    distinct = pl.Series(column.name, coded.dictionary)
+    codes = pl.Series(coded.indices).fill_null(len(distinct)).to_numpy().astype(np.int64)
+    return distinct.extend_constant(None, int(column.has_nulls())), codes
+
+
+def _buckets(ids: pl.Series, bounds: pl.Series) -> Ints:
+    if (integers := _integers(bounds)) is None or (values := _integers(ids)) is None:
+        return bounds.search_sorted(ids, "right").to_numpy().astype(np.int64)
+    return _bounds_reached(integers, values)
+
+
+def grouped(frame: pl.DataFrame, buckets: Ints, count: int) -> list[pl.DataFrame]:
+    """For each bucket its rows, in their order."""
+    rows, ends = _counting_sort(buckets, count, np.arange(frame.height, dtype=np.uint32))
+    ordered = _narrowed(frame)[pl.Series(rows)]
+    return [ordered[start:end] for start, end in pairwise([0, *ends.tolist()])]
+
+
+def dealt(frames: Iterable[pl.DataFrame], bounds: pl.Series) -> dict[int, list[pl.DataFrame]]:
+    """The rows in their order, under the number of `bounds` that their id has reached.
+
+    A bucket gets a frame of rows. If ids are text, which is dear to move and compare, it gets a frame of ids
+    too, and a row holds only its id's place there.
+    """
+    count = len(bounds) + 1
+    rows: list[list[pl.DataFrame]] = []
+    texts: list[list[pl.DataFrame]] = []
+    filled = np.zeros(count, np.int64)
     for frame in frames:
-        if integers is None or (ids := _integers(frame["episode"])) is None:
-            buckets = bounds.search_sorted(frame["episode"], "right").to_numpy().astype(np.int64)
-        else:
-            buckets = _bounds_reached(integers, ids)
-        rows, ends = _counting_sort(buckets, len(bounds) + 1, np.arange(frame.height, dtype=np.uint32))
-        grouped, sizes = _gathered(_narrowed(frame), rows), np.diff(ends, prepend=0)
-        for bucket in np.flatnonzero(sizes).tolist():
-            slices.setdefault(bucket, []).append(grouped.slice(ends[bucket] - sizes[bucket], sizes[bucket]))
-    return {bucket: joined(parts) for bucket, parts in slices.items()}
+        if bounds.dtype != pl.String:
+            rows.append(grouped(frame, _buckets(frame["episode"], bounds), count))
+            continue
+        ids, codes = _coded(frame["episode"])
+        buckets = _buckets(ids, bounds)
+        texts.append(grouped(ids.to_frame(), buckets, count))
+        places = pl.Series("episode", _next_places(buckets, filled).take(codes))
+        rows.append(grouped(frame.with_columns(places), buckets.take(codes), count))
+    return {
+        bucket: [_joined([slices[bucket] for slices in kind]) for kind in (rows, texts) if kind]
+        for bucket in range(count)
+        if any(slices[bucket].height for slices in rows)
+    }
+
+
+@kernel
+def _next_places(buckets: Ints, filled: Ints) -> Ints:
+    """The place of each item in its bucket, after the `filled` places, which grow."""
+    places = np.empty(len(buckets), np.int64)
+    for item, bucket in enumerate(buckets):
+        places[item] = filled[bucket]
+        filled[bucket] += 1
+    return places
 
 
 def _places(column: pl.Series) -> Ints:
@@ -86,11 +125,10 @@ def _places(column: pl.Series) -> Ints:
     values = _integers(column)
     if values is not None and int(values.max()) - int(values.min()) < 4 * len(values):
         return values - values.min()
-    if column.has_nulls() or not (values is not None or column.dtype == pl.String):
+    if values is None and column.dtype != pl.String:
         return _ranks(column)
-    # Only the distinct values are compared.
-    coded = column.to_physical().to_arrow(compat_level=pl.CompatLevel.newest()).dictionary_encode()
-    return _ranks(pl.Series(coded.dictionary)).take(pl.Series(coded.indices).to_numpy())
+    distinct, codes = _coded(column.to_physical())
+    return _ranks(distinct).take(codes)
 
 
 def _ranks(column: pl.Series) -> Ints:
@@ -100,19 +138,29 @@ def _ranks(column: pl.Series) -> Ints:
     return ranks
 
 
-def sorted_slices(frame: pl.DataFrame, keys: Sequence[str], size: int) -> Iterator[pl.DataFrame]:
-    """The rows by these columns, with ties in their present order, `size` at a time."""
-    rows = np.arange(frame.height, dtype=np.uint32)
-    columns = (frame[name] for name in reversed(keys))
+def sorted_slices(
+    bucket: Sequence[pl.DataFrame], schema: pl.Schema, order: str | None, size: int
+) -> Iterator[pl.DataFrame]:
+    """The frames that were `dealt` to a bucket, by id and then by `order`, with ties in their present order.
+
+    They come as whole episodes, about `size` rows at a time, in the types of `schema`.
+    """
+    is_text = schema["episode"] == pl.String
+    frame = _joined(bucket[::2] if is_text else bucket)
+    if is_text:
+        ids = pl.concat(bucket[1::2], rechunk=True)["episode"]
+        starts = np.cumsum([0, *(texts.height for texts in bucket[1:-1:2])])
+        codes = frame["episode"].to_numpy() + np.repeat(starts, [rows.height for rows in bucket[::2]])
+        frame, keys = frame.with_columns(pl.Series("episode", codes)), [_places(ids).take(codes)]
+    else:
+        keys = [_places(frame["episode"])]
     # Most unordered logs are written in the order of time.
-    for column in dropwhile(
-        lambda column: column.dtype.is_temporal() and column.is_sorted(nulls_last=True), columns
-    ):
-        places = _places(column)
-        rows, _ = _counting_sort(places, int(places.max()) + 1, rows)
-    for start in range(0, frame.height, size):
-        yield _gathered(frame, rows[start : start + size])
-
-
-def _gathered(frame: pl.DataFrame, rows: Rows) -> pl.DataFrame:
-    return frame[pl.Series(rows)]
+    if order and not (frame[order].dtype.is_temporal() and frame[order].is_sorted(nulls_last=True)):
+        keys.insert(0, _places(frame[order]))
+    rows = np.arange(frame.height, dtype=np.uint32)
+    for places in keys:
+        rows, ends = _counting_sort(places, int(places.max()) + 1, rows)
+    cuts = np.unique([0, *ends[ends.searchsorted(np.arange(size, frame.height, size))], frame.height])
+    for start, stop in pairwise(cuts):
+        part = frame[pl.Series(rows[start:stop])]
+        yield (part.with_columns(ids.gather(part["episode"])) if is_text else part).cast(schema)

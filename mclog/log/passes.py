@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import starmap
-from typing import Generic, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 import numpy as np
 import polars as pl
@@ -13,10 +13,10 @@ import polars as pl
 from mclog.compiled import Ints
 from mclog.errors import MclogError
 from mclog.io.source import Part
-from mclog.log.ids import stable_keys
+from mclog.log.ids import SeenIds, mixed, prove_distinct, stable_keys
 from mclog.log.intake import Intake, S
 from mclog.log.layout import Layout
-from mclog.log.ordering import dealt, joined, sorted_slices
+from mclog.log.ordering import dealt, grouped, sorted_slices
 from mclog.log.stitching import FEWEST_ROWS, detached, small_last, whole_runs
 from mclog.log.workers import Workers, stop_if_cancelled
 from mclog.progress import announce
@@ -100,22 +100,35 @@ class Pass(Generic[S]):
     def as_stored(self, pieces: Sequence[Piece]) -> Intake[S]:
         """Raises Disorder unless each episode's rows are adjacent and in order."""
         layout, tasks = self.layout, tasks_of(pieces)
+        keys: list[Any] = []
         if layout.file_starts[-1] < FEWEST_ROWS:
             total = _take(layout, self.make, False, [pl.concat(frames_of(layout, pieces), rechunk=True)])
         elif self.sequential or len(tasks) == 1:
             total = _take(layout, self.make, False, self._announced(whole_runs(frames_of(layout, pieces))))
         else:
-            total = self._merged(partial(_take_task, layout, self.make), tasks)
+            total, keys = self.workers.merged(partial(_take_task, layout, self.make), tasks, self._empty)
             edges, total.edges = total.edges, []
             total.merge(_take(layout, self.make, False, whole_runs(edges)))
-        total.settle()
+        self._prove_distinct(total.seen, keys)
         return total
+
+    def _prove_distinct(self, seen: SeenIds, tasks_keys: list[Any]) -> None:
+        """Raise Disorder if two runs of rows share an id. The workers compare the keys that tasks left there."""
+        spans, keys = np.array(seen.spans, np.int64).reshape(-1, 2), seen.take_keys()
+        if len(keys) == seen.scattered:
+            return prove_distinct(spans, keys)
+        deal = partial(_deal_keys, seen.scattered // (4 * BUCKET_ROWS) + 1)
+        with self.workers.regroup(deal, [*tasks_keys, keys]) as buckets:
+            self.workers.each(partial(_prove_bucket, spans), buckets, lambda _: None, "Checking ids")
 
     def sorted(self, pieces: Sequence[Piece], schema: pl.Schema) -> Intake[S]:
         """Deal the rows into ranges of ids, and sort each range on its own. `schema` is a batch's."""
-        layout, tasks = self.layout, tasks_of(pieces, BUCKET_ROWS * 2)
+        layout = self.layout
+        # Smaller buckets take less memory, but each task writes to every one.
+        size = int(np.clip(layout.file_starts[-1] // 40, BUCKET_ROWS // 2, BUCKET_ROWS))
+        tasks = tasks_of(pieces, 2 * size)
         samples: list[pl.Series] = []
-        sample = partial(_sample_ids, layout, BUCKET_ROWS // SAMPLES_A_BUCKET)
+        sample = partial(_sample_ids, layout, size // SAMPLES_A_BUCKET)
         self.workers.each(sample, tasks, samples.append, "Sampling")
         bounds = pl.concat(samples).sort().gather_every(SAMPLES_A_BUCKET, SAMPLES_A_BUCKET).unique().sort()
         with self.workers.regroup(partial(_deal, layout, bounds), tasks) as buckets:
@@ -123,12 +136,13 @@ class Pass(Generic[S]):
                 frames = (frame for bucket in buckets for frame in _sorted_frames(layout, schema, bucket))
                 total = _take(layout, self.make, True, self._announced(frames))
             else:
-                total = self._merged(partial(_take_bucket, layout, schema, self.make), buckets)
-        total.settle()
+                take = partial(_take_bucket, layout, schema, self.make)
+                total, _ = self.workers.merged(take, buckets, self._empty)
         return total
 
-    def _merged(self, function: Callable[..., Intake[S]], tasks: Sequence[object]) -> Intake[S]:
-        return self.workers.merged(function, tasks, partial(Intake, self.layout, self.make, False))
+    @property
+    def _empty(self) -> Callable[[], Intake[S]]:
+        return partial(Intake, self.layout, self.make, False)
 
     def _announced(self, frames: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
         done = 0
@@ -147,17 +161,27 @@ def _take(
     return intake
 
 
-def _take_task(layout: Layout, make: Callable[[], S], task: Task) -> Intake[S]:
+def _take_task(layout: Layout, make: Callable[[], S], task: Task) -> tuple[Intake[S], Ints]:
     edges: list[pl.DataFrame] = []
     intake = _take(layout, make, False, small_last(whole_runs(frames_of(layout, task), edges)))
     intake.edges = edges
-    return intake
+    return intake, intake.seen.take_keys()
 
 
 def _take_bucket(
     layout: Layout, schema: pl.Schema, make: Callable[[], S], parts: Sequence[Part]
-) -> Intake[S]:
-    return _take(layout, make, True, small_last(_sorted_frames(layout, schema, parts)))
+) -> tuple[Intake[S], None]:
+    return _take(layout, make, True, _sorted_frames(layout, schema, parts)), None
+
+
+def _deal_keys(count: int, keys: Ints) -> dict[int, list[pl.DataFrame]]:
+    buckets = grouped(pl.DataFrame({"key": keys}), mixed(keys) % count, count) if len(keys) else []
+    return {bucket: [frame] for bucket, frame in enumerate(buckets) if frame.height}
+
+
+def _prove_bucket(spans: Ints, parts: Sequence[Part]) -> None:
+    keys = [frame["key"].to_numpy() for part in parts for frame in part.frames()]
+    prove_distinct(spans, np.concatenate(keys, dtype=np.int64))
 
 
 def _sample_ids(layout: Layout, stride: int, task: Task) -> pl.Series:
@@ -168,14 +192,13 @@ def _sample_ids(layout: Layout, stride: int, task: Task) -> pl.Series:
     return pl.concat(samples)["episode"]
 
 
-def _deal(layout: Layout, bounds: pl.Series, task: Task) -> dict[int, pl.DataFrame]:
+def _deal(layout: Layout, bounds: pl.Series, task: Task) -> dict[int, list[pl.DataFrame]]:
     return dealt(frames_of(layout, task), bounds)
 
 
 def _sorted_frames(layout: Layout, schema: pl.Schema, parts: Sequence[Part]) -> Iterator[pl.DataFrame]:
-    rows = joined([frame for part in parts for frame in part.frames()]).rechunk()
-    keys = ["episode", layout.order] if layout.order else ["episode"]
-    for frame in whole_runs(part.cast(schema) for part in sorted_slices(rows, keys, BATCH_ROWS)):
+    bucket = [frame for part in parts for frame in part.frames()]
+    for frame in sorted_slices(bucket, schema, layout.order, BATCH_ROWS):
         stop_if_cancelled()
         yield frame
 

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, Generic, Protocol, Self, TypeVar, cast
+from typing import Any, Generic, Protocol, Self, TypeVar
 
 import polars as pl
 
@@ -19,10 +19,10 @@ R = TypeVar("R")
 M = TypeVar("M", bound="Mergeable")
 
 # An unordered log larger than this is sorted through temporary files.
-SORT_IN_MEMORY = 500_000_000
+SORT_IN_MEMORY = 250_000_000
 # Results merge in a tree: this many neighbours into one, then as many of those, and so on.
 BRANCHES = 10
-Split = Callable[[T], dict[int, pl.DataFrame]]
+Split = Callable[[T], dict[int, list[pl.DataFrame]]]
 
 _thread = threading.local()
 
@@ -65,8 +65,14 @@ class Workers(Protocol):
     ) -> None:
         """Run `function` on every task, and hand the results to `use` in order, in the caller's thread."""
 
-    def merged(self, function: Callable[[T], M], tasks: Sequence[T], empty: Callable[[], M]) -> M:
-        """Run `function` on every task. Merge the results in a `MergeTree`, each branch in `empty()`."""
+    def merged(
+        self, function: Callable[[T], tuple[M, Any]], tasks: Sequence[T], empty: Callable[[], M]
+    ) -> tuple[M, list[Any]]:
+        """Run `function` on every task. It gives a summary, and a by-product that stays where it is made.
+
+        The summaries merge in a `MergeTree`, each branch into `empty()`. The by-products come back as tasks
+        for `each` or `regroup`.
+        """
 
     def regroup(self, split: Split[T], tasks: Sequence[T]) -> AbstractContextManager[Sequence[Any]]:
         """Send the frames that `split` makes to their buckets.
@@ -106,14 +112,21 @@ class Threads:
             # Ctrl-C does not wait for a task to notice: one that is compiling takes seconds.
             pool.shutdown(wait=not interrupted, cancel_futures=True)
 
-    def merged(self, function: Callable[[T], M], tasks: Sequence[T], empty: Callable[[], M]) -> M:
+    def merged(
+        self, function: Callable[[T], tuple[M, Any]], tasks: Sequence[T], empty: Callable[[], M]
+    ) -> tuple[M, list[Any]]:
         def join(total: M | None, result: M) -> M:
             (total := total or empty()).merge(result)
             return total
 
+        def use(result: tuple[M, Any]) -> None:
+            tree.add(result[0])
+            by_products.append(result[1])
+
         tree = MergeTree(len(tasks), join)
-        self.each(function, tasks, tree.add, "Reading")
-        return cast(M, tree.totals[-1])
+        by_products: list[Any] = []
+        self.each(function, tasks, use, "Reading")
+        return tree.totals[-1], by_products
 
     @contextmanager
     def regroup(self, split: Split[T], tasks: Sequence[T]) -> Iterator[Sequence[Any]]:
@@ -121,11 +134,11 @@ class Threads:
         with Spill(SORT_IN_MEMORY) as spill:
 
             def store(task: T) -> dict[int, Any]:
-                return {bucket: spill.put(frame) for bucket, frame in split(task).items()}
+                return {bucket: list(map(spill.put, frames)) for bucket, frames in split(task).items()}
 
             def file(parts: dict[int, Any]) -> None:
-                for bucket, part in parts.items():
-                    buckets.setdefault(bucket, []).append(part)
+                for bucket, own in parts.items():
+                    buckets.setdefault(bucket, []).extend(own)
 
             self.each(store, tasks, file, "Ordering")
             yield [buckets[bucket] for bucket in sorted(buckets)]

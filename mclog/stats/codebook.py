@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mclog.compiled import Ints, kernel, prefetch, read_only, subroutine, unsigned
-from mclog.stats.growth import zeros
+from mclog.compiled import Ints, kernel, read_only, subroutine, unsigned
 
 # `code` counts from 1 here, so that a zeroed place is free.
 _SLOT = np.dtype([("value", np.int64), ("parent", np.int32), ("code", np.int32)])
@@ -14,20 +13,14 @@ _Slots = NDArray[np.void]
 _Grid = NDArray[np.int32]
 # Uncompiled, only numpy's integers wrap around as compiled ones do.
 _Word = np.int64 | Any
-_CACHED_PLACES, _MOST_PLACES = 1 << 18, 1 << 22
-_AHEAD = 32
+_MOST_PLACES = 1 << 22
 
 
 @subroutine
-def _home(slots: _Slots, parent: _Word, value: _Word) -> Any:
-    mixed = (value ^ (value >> 32)) * np.int64(-0x61C8864680B583EB) + parent * np.int64(-0x3E56E0DE5C6A4E25)
-    return (mixed >> 32) & (len(slots) - 1)
-
-
-@subroutine
-def _find(slots: _Slots, parent: _Word, value: _Word) -> int:
+def _find(slots: _Slots, parent: _Word, value: _Word) -> Any:
     """The slot that holds the key, or else the free one where it belongs."""
-    at = _home(slots, parent, value)
+    mixed = (value ^ (value >> 32)) * np.int64(-0x61C8864680B583EB) + parent * np.int64(-0x3E56E0DE5C6A4E25)
+    at: Any = (mixed >> 32) & (len(slots) - 1)
     while slots[at]["code"] and (slots[at]["value"] != value or slots[at]["parent"] != parent):
         at = (at + 1) & (len(slots) - 1)
     return at
@@ -39,20 +32,15 @@ def _encode(
 ) -> tuple[int, int, int]:
     """Look up or insert keys until `room` slots are used: (rows done, codes added, room left)."""
     added, height, width = 0, unsigned(grid.shape[0]), unsigned(grid.shape[1])
-    places, prefetched = grid.ravel(), len(parents) - _AHEAD if grid.size > _CACHED_PLACES else 0
     for row in range(len(values)):
         value, parent = values[row], parents[row] if len(parents) else np.int64(0)
         if unsigned(value) < width and unsigned(parent) < height:
-            if row < prefetched:
-                prefetch(places, parents[row + _AHEAD] * grid.shape[1])
             code = grid[unsigned(parent), unsigned(value)]
             if not code:
                 firsts[added] = row
                 added += 1
                 code = grid[unsigned(parent), unsigned(value)] = count + added
         else:
-            ahead = min(row + _AHEAD, len(values) - 1)
-            prefetch(slots, _home(slots, parents[ahead] if len(parents) else np.int64(0), values[ahead]))
             slot = slots[_find(slots, parent, value)]
             if not slot["code"]:
                 if not room:
@@ -76,7 +64,7 @@ def _grid_for(parents: Ints, values: Ints) -> _Grid:
     """Room for keys a few times larger than these, if they are small."""
     height, width = 4 * int(parents.max()) + 4 if len(parents) else 1, 2 * max(int(values.max()), 0) + 2
     fits = height * width <= min(_MOST_PLACES, 256 * len(values))
-    return zeros((height, width) if fits else (0, 0), np.int32)
+    return np.zeros((height, width) if fits else (0, 0), np.int32)
 
 
 class Codebook:
@@ -100,6 +88,6 @@ class Codebook:
             start, new, self.count = start + done, new + added, self.count + added
             if start == len(values):
                 return codes, firsts[:new]
-            larger = zeros((len(self.slots) * (8 if len(self.slots) < 1 << 18 else 2),), _SLOT)
+            larger = np.zeros(len(self.slots) * (8 if len(self.slots) < 1 << 18 else 2), _SLOT)
             _move(self.slots, larger)
             self.slots, self.room = larger, (len(larger) - len(self.slots)) // 2

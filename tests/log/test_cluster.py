@@ -121,3 +121,11 @@ def test_a_cluster_on_another_release_is_refused(client, monkeypatch):
     monkeypatch.setitem(sys.modules, "mclog", None)  # the scheduler lives in this process
     with pytest.raises(mclog.MclogError, match="scheduler has no mclog"):
         cluster.connect(client).__enter__()
+
+
+def test_an_id_that_returns_in_a_far_file_is_found_on_the_workers(client, tmp_path, tiny_batches):
+    ids = [f"e{n}" for n in range(300)]
+    ids[270] = ids[30]
+    pl.DataFrame({"episode": ids, "reward": 1.0}).write_parquet(tmp_path / "log.parquet", row_group_size=10)
+    here, there = (mclog.estimate(tmp_path, scheduler=where) for where in (None, client))
+    assert (there.episodes, there.to_dict()) == (299, here.to_dict())

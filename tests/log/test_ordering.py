@@ -6,6 +6,7 @@ import pytest
 from polars.testing import assert_frame_equal
 
 from mclog.log.ordering import dealt, sorted_slices
+from mclog.log.workers import MergeTree
 
 N = pl.col("n")
 KEYS = {
@@ -15,6 +16,7 @@ KEYS = {
     "with nulls": pl.when(N != 3).then(N),
     "floats": N / 3 - 2,
     "text": pl.format("é{}", N),
+    "text with nulls": pl.when(N != 3).then(pl.format("a rather long id, {}", N)),
     "times": (N * 10**15).cast(pl.Datetime("ns", "UTC")),
     "struct": pl.struct(a=N % 3, b=N // 3),
 }
@@ -31,7 +33,9 @@ def random_rows(episode, step):
 @pytest.mark.parametrize("episode", KEYS)
 def test_rows_sort_by_two_keys_with_ties_in_place(episode, step):
     rows = random_rows(KEYS[episode], KEYS[step])
-    found = pl.concat(sorted_slices(rows, ["episode", "step"], 70))
+    no_bounds = rows["episode"].clear()
+    bucket = [frame for task in rows.iter_slices(110) for frame in dealt(task.iter_slices(60), no_bounds)[0]]
+    found = pl.concat(sorted_slices(bucket, rows.schema, "step", 70))
     assert_frame_equal(found, rows.sort("episode", "step", "index", nulls_last=True))
 
 
@@ -42,6 +46,22 @@ def test_dealing_keeps_episodes_whole_and_rows_in_order(episode, bounds):
     cuts = rows["episode"].drop_nulls().unique().sort()[2::3][:bounds]
     buckets = dealt(rows.iter_slices(9), cuts)
     assert sorted(buckets) == list(range(bounds + 1))
-    assert all(bucket["index"].is_sorted() for bucket in buckets.values())
-    in_turn = pl.concat(buckets[n].cast(rows.schema).sort("episode", "index") for n in sorted(buckets))
-    assert_frame_equal(in_turn, rows.sort("episode", "index"))
+    assert all(bucket[0]["index"].is_sorted() for bucket in buckets.values())
+    in_turn = pl.concat(
+        part for n in sorted(buckets) for part in sorted_slices(buckets[n], rows.schema, None, 70)
+    )
+    assert_frame_equal(in_turn.drop_nulls("episode"), rows.sort("episode", "index").drop_nulls("episode"))
+    assert in_turn.height == rows.height
+
+
+@pytest.mark.parametrize("count", [1, 10, 11, 100, 101, 234])
+def test_results_merge_in_order_and_at_most_ten_at_a_time(count):
+    tree = MergeTree(count, lambda branch, result: [*(branch or ()), result])
+    for number in range(count):
+        tree.add(number)
+
+    def leaves(branch):
+        assert len(branch) <= 10
+        return [leaf for item in branch for leaf in (leaves(item) if isinstance(item, list) else [item])]
+
+    assert leaves(tree.totals[-1]) == list(range(count))

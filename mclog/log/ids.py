@@ -120,7 +120,7 @@ class Disorder(Exception):
 class SeenIds:
     """The keys of runs of rows. If none repeats, every run is a whole episode.
 
-    Consecutive keys take no memory, and scattered ones eight bytes each. Two ids with one key only cost a sort.
+    Consecutive keys take no memory, and others eight bytes each. Two ids with one key only cost a sort.
     """
 
     def __init__(self) -> None:

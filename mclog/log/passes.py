@@ -113,7 +113,7 @@ class Pass(Generic[S]):
         return total
 
     def _prove_distinct(self, seen: SeenIds, tasks_keys: list[Any]) -> None:
-        """Raise Disorder if two runs of rows share an id. The workers compare the keys that tasks left there."""
+        """Raise Disorder if two runs share an id. The workers compare the keys that tasks left."""
         spans, keys = np.array(seen.spans, np.int64).reshape(-1, 2), seen.take_keys()
         if len(keys) == seen.scattered:
             return prove_distinct(spans, keys)

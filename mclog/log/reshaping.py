@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 import polars as pl
+import pyarrow as pa
 
 from mclog.compiled import Bools, Floats, Ints
 from mclog.io.dtypes import is_text
@@ -280,6 +281,5 @@ def _lists_of_actions(given: pl.Series, dtype: pl.DataType) -> pl.Series:
     # Arrow keeps the items of all lists in one array, which is converted whole.
     lists = given.rechunk().to_arrow()
     items = _as_actions(pl.Series(lists.values), dtype).to_arrow()
-    return pl.Series("available", type(lists).from_arrays(lists.offsets, items, mask=lists.is_null())).cast(
-        pl.List(dtype)
-    )
+    converted = pa.LargeListArray.from_arrays(lists.offsets.to_numpy(), items, mask=lists.is_null())
+    return pl.Series("available", converted).cast(pl.List(dtype))

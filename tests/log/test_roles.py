@@ -207,6 +207,7 @@ def test_a_constant_probability(tmp_path, tiny_batches):
 def test_available_actions_take_the_type_of_the_actions(actions, available, expected):
     log = pl.DataFrame({"action": actions, "reward": 1, "available": available})
     assert batch(log, Needs(available=True), bandit=True).frame["available"].to_list() == expected
+    assert batch(log[1:], Needs(available=True), bandit=True).frame["available"].to_list() == expected[1:]
 
 
 @pytest.mark.parametrize(

@@ -59,7 +59,9 @@ def cautious(training: TrainingSet) -> LearnedPolicy:
     # In episodes of one step, only a logger that saw more than the state can show that to be too little.
     if training.sums.counts.extremes.longest > 1 or training.logged_varies.any():
         test = markov_test(training.sample, training.index, counted)
-        values = replace(values, squares=test.squares)
+        # The residuals show exactly how outcomes vary, of which `values` has a bound.
+        exact = test.squares * values.visits / np.maximum(counted.visits, 1e-300)
+        values = replace(values, squares=np.minimum(values.squares, exact))
         if test.failed:
             message = f"The state is not Markov: {test.reason}. Put what is missing in --state to gain more."
             notes.append(Note("not_markov", message))
@@ -115,8 +117,11 @@ def gradual(training: TrainingSet) -> LearnedPolicy:
 
     Where the state is not Markov only a short step is sure to gain, so several lengths are tried.
     """
-    values, logged = training.sums.returns.values(training.index), training.logged
-    change = values.supported(logged, values.visits >= training.options.min_visits) - logged
+    values, logged = (
+        training.sums.returns.values(training.index).thinned(training.design_effects),
+        training.logged,
+    )
+    change = values.supported(logged, training.choosable(values)) - logged
     if not (change.any() and values.actions_matter(logged)):
         return _kept(training, values, NO_EVIDENCE)
     if not (step := _step_length(training, change, values)):
@@ -153,4 +158,6 @@ def _kept(training: TrainingSet, values: ActionValues, *notes: Note) -> LearnedP
 def _learned(training: TrainingSet, probs: Floats, values: ActionValues) -> LearnedPolicy:
     """What `probs` explore already counts towards ε, so that rounds of logging do not pile it up."""
     changed = training.of_state(probs != training.logged) > 0
-    return LearnedPolicy(training.unsoftened(probs) * changed, values, training.unsoftened(training.logged))
+    return LearnedPolicy(
+        training.playable(training.unsoftened(probs) * changed), values, training.unsoftened(training.logged)
+    )

@@ -1,6 +1,6 @@
 """How well a log knows each q(s, a), and which changes of action that supports."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
@@ -40,13 +40,17 @@ class ActionValues:
         variance = (cells["wwdd"] - mean * (2 * cells["wwd"] - mean * cells["ww"])) / cells["ww"]
         return cls(state, weighted(cells), visits, np.fmax(variance * visits, 0), np.zeros((len(state), 0)))
 
+    def thinned(self, design_effects: Floats | float) -> Self:
+        """The evidence, where so many visits count as one."""
+        return replace(self, visits=self.visits / design_effects, squares=self.squares / design_effects)
+
     @property
     def known(self) -> Bools:
         return self.visits > 0
 
     def by_state(self, terms: Floats | Bools) -> Floats:
         """The sum over each state's pairs that have evidence."""
-        return np.bincount(self.state, np.where(self.known, terms, 0))
+        return np.bincount(self.state, np.where(self.known, terms, 0)).astype(float, copy=False)
 
     @np.errstate(all="ignore")
     def shares(self, weights: Floats) -> Floats:

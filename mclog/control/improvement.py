@@ -10,6 +10,8 @@ import numpy as np
 import polars as pl
 
 from mclog.control import cautious, monte_carlo, planning
+from mclog.control.offers import Offers
+from mclog.control.outcomes import UnitReturns
 from mclog.control.policy import changes_frame, policy_frame
 from mclog.control.training_set import ImproveOptions, LearnedPolicy, TrainingSet
 from mclog.diagnostics.overlap import TargetProbs
@@ -75,6 +77,12 @@ def improvement(
     if not log.has_states and census.steps > census.episodes:
         message = "No state column was found, so the policy acts alike at every step. Name one with --state."
         notes.append(Note("no_state", message))
+    if varying := len(np.unique(training.index.state[~training.available])):
+        message = (
+            f"The actions on offer vary from row to row in {counted(varying, 'state')}, where a table can "
+            "take only those always on offer. To use the others, put what decides the offer in --state."
+        )
+        notes.append(Note("offers_vary", message))
     if split.holdout:
         choice = choose_table(log, replace(load_policy(policy), name=output or "the learned policy"))
         holdout = _score(log, choice, settings, Extras(tables=None, whole_log=intake.summary))
@@ -135,7 +143,7 @@ def _training_set(
     has_behavior = log.reading.get("estimate_behavior") or behavior_column(log)
     keeps_behavior = method.keeps_behavior and bool(has_behavior)
     weighed = bool(split.holdout or method.needs_behavior or keeps_behavior or start)
-    needs = Needs(states=log.has_states, actions=True, behavior=weighed)
+    needs = Needs(states=log.has_states, actions=True, behavior=weighed, available="available" in log.roles)
     view = view_for(log, start, needs)
     if hardly_repeat(view) == "states":
         raise MclogError(
@@ -149,6 +157,10 @@ def _training_set(
         "counts": PairCounts,
         "learning": learning,
     }
+    if needs.available:
+        blanks["offers"] = Offers
+    if options.split.by_unit:
+        blanks["units"] = partial(Where, split.learning, UnitReturns)
     sample = bound(view, start, settings.gamma, settings.seed, weighed=weighed)
     if keeps_behavior:
         sample, blanks["behavior"] = replace(sample, targets=[sample.behavior]), partial(TargetProbs, 1)
@@ -165,7 +177,10 @@ def _training_set(
     sample = replace(sample, targets=()).finished().where(split.learning)
     index = SortedIndex.of(sample.codes)
     counts = sums["counts"].counts[index.order]
-    return TrainingSet(sample, sums["learning"].sums, index, counts, sums.get("behavior"), options), intake
+    offers = sums["offers"].sure(index) if "offers" in sums else None
+    effects = sums["units"].sums.design_effects(index) if "units" in sums else 1.0
+    known = counts, sums.get("behavior"), offers, effects
+    return TrainingSet(sample, sums["learning"].sums, index, *known, options), intake
 
 
 def _refuse_leak(start: TargetSpec, new: Holdout, fingerprint: Fingerprint, log: str) -> None:

@@ -35,7 +35,7 @@ def action_values(targets: int) -> Visits:
 def _greedy_by(training: TrainingSet, visits: Visits) -> LearnedPolicy:
     assert visits.pairs is not None
     cells = grown(visits.pairs.cells, len(training.counts))[training.index.order]
-    values = ActionValues.of(training.index.state, cells)
+    values = ActionValues.of(training.index.state, cells).thinned(training.design_effects)
     return LearnedPolicy(_greedy_probs(training, values.q, cells["visits"]), values)
 
 
@@ -105,12 +105,16 @@ def learn_backwards(
     pairs: Ints,
     returns: Floats,
     log_b: Floats,
+    log_sampled: Floats,
     offsets: Ints,
 ) -> None:
-    """State s has the pairs menu[spans[s, 0] : spans[s, 1]], in the order of their actions."""
+    """State s has the pairs menu[spans[s, 0] : spans[s, 1]], in the order of their actions.
+
+    W starts at the episode's sample weight.
+    """
     q, log_c, updates, best, highest = control
     for episode in range(len(offsets) - 1):
-        log_w = 0.0
+        log_w = log_sampled[episode]
         for t in range(offsets[episode + 1] - 1, offsets[episode] - 1, -1):
             state, pair = states[t], pairs[t]
             before = q[pair] if updates[pair] else -math.inf
@@ -134,9 +138,9 @@ class _Controller:
         assert training.sample.behavior is not None
         self.training, self.read_behavior = training, training.sample.behavior.reader()
         self.control = Control.blank(len(training.index.ranks), len(training.counts))
-        states = training.sample.codes.state_of_pair[training.index.order]
-        starts = np.unique(states, return_index=True)[1]
-        self.spans = np.column_stack([starts, starts + np.bincount(states)])
+        index, available = training.index, training.available
+        self.menu = index.order[available]
+        self.spans = index.state[available].searchsorted(np.column_stack([index.ranks, index.ranks + 1]))
 
     def add(self, batch: Batch) -> None:
         training = self.training
@@ -144,7 +148,8 @@ class _Controller:
             coded = CodedBatch(batch, training.sample.codes)
             returns = discounted_returns(batch.reward, batch.offsets, training.sample.gamma)
             steps = coded.states, coded.pairs, returns, np.array(self.read_behavior(coded).logarithms())
-            learn_backwards(self.control, training.index.order, self.spans, *steps, batch.offsets)
+            sampled = np.zeros(len(batch)) if batch.sample_weight is None else np.log(batch.sample_weight)
+            learn_backwards(self.control, self.menu, self.spans, *steps, sampled, batch.offsets)
 
     def merge(self, other: Self) -> None:
         raise TypeError("control cannot be split into parts")

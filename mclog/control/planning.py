@@ -61,14 +61,14 @@ def _best(training: TrainingSet, baseline: Floats | None) -> LearnedPolicy:
     counted, rewards = counted_model(training)
     free = choosable(training, counted, rewards)
     plan, notes = planned(training, counted, partial(_best_plan, training, rewards, baseline, free))
-    return LearnedPolicy(plan.probs, plan.values, baseline, notes, plan.iterations)
+    return LearnedPolicy(training.playable(plan.probs), plan.values, baseline, notes, plan.iterations)
 
 
 def _best_plan(
     training: TrainingSet, rewards: ActionValues, baseline: Floats | None, free: Bools, counted: TabularMDP
 ) -> Plan:
     """In each state, the probability that the baseline does not keep all goes to the best `free` pair."""
-    changed = (counted.by_state(free) > 0)[counted.state]
+    changed = training.of_state(free) > 0
     kept = np.zeros(len(free)) if baseline is None else baseline * ~free
     share = np.ones(len(free)) if baseline is None else training.of_state(baseline * free)
     # Planning starts from the logged frequencies. What the model has not seen, it cannot take.
@@ -88,12 +88,14 @@ def _best_plan(
 def counted_model(training: TrainingSet) -> tuple[TabularMDP, ActionValues]:
     """The model, and the evidence on each pair's reward."""
     sums, index = training.sums, training.index
-    return sums.counts.mdp(index, training.sample.gamma), sums.rewards.values(index)
+    return sums.counts.mdp(index, training.sample.gamma), sums.rewards.values(index).thinned(
+        training.design_effects
+    )
 
 
 def choosable(training: TrainingSet, counted: TabularMDP, rewards: ActionValues) -> Bools:
-    """The pairs that have enough visits, and whose sequel is known."""
-    return (rewards.visits >= training.options.min_visits) & (counted.followed > 0)
+    """In a model, a pair's sequel must be known too."""
+    return training.choosable(rewards) & (counted.followed > 0)
 
 
 def in_model(counted: TabularMDP, policy: Floats) -> PolicyInModel:

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import polars as pl
 
 from mclog.compiled import Bools, Floats, Ints
 from mclog.control.evidence import ActionValues
@@ -55,6 +56,8 @@ class TrainingSet:
     index: SortedIndex
     counts: Floats
     behavior_probs: TargetProbs | None
+    offers: pl.DataFrame | None  # each `state` and `action` that is always available, if the log says
+    design_effects: Floats | float  # so many of a pair's visits count as one, since units repeat
     options: ImproveOptions
 
     def of_state(self, by_pair: Floats | Ints | Bools) -> Floats:
@@ -84,21 +87,52 @@ class TrainingSet:
         return np.where(self.logged_varies, self.frequencies, probs / np.where(totals > 0.995, totals, 1))
 
     @cached_property
-    def exploring(self) -> float:
-        """ε / |A|, each action's share of ε."""
-        return self.options.epsilon / self.index.actions.n_unique()
+    def available(self) -> Bools:
+        """Whether the pair's action is on offer in every row of its state."""
+        if self.offers is None:
+            return np.ones(len(self.counts), bool)
+        pairs, offers = (
+            self.index.actions.with_columns(state=self.index.state),
+            self.offers.with_columns(sure=True),
+        )
+        return (
+            pairs.join(offers, ["state", "action"], "left", maintain_order="left")["sure"]
+            .is_not_null()
+            .to_numpy()
+        )
+
+    @cached_property
+    def choices(self) -> Ints:
+        """|A(s)|, for each pair: the actions that are always on offer in its state, or else all the log's."""
+        if self.offers is None:
+            return np.full(len(self.counts), self.index.actions.n_unique())
+        return np.bincount(self.offers["state"].to_numpy(), minlength=len(self.index.ranks))[self.index.state]
+
+    @cached_property
+    def exploring(self) -> Floats:
+        """ε / |A(s)|, each action's share of ε."""
+        return self.options.epsilon * self.available / np.maximum(self.choices, 1)
 
     def softened(self, probs: Floats) -> Floats:
-        return (1 - self.options.epsilon) * probs + self.exploring
+        return (1 - self.options.epsilon * (self.choices > 0)) * probs + self.exploring
+
+    def playable(self, probs: Floats) -> Floats:
+        """A state keeps the logging policy if `probs` would take an action that is not always on offer."""
+        return probs * (self.of_state(probs * ~self.available) == 0)
 
     def unsoftened(self, probs: Floats) -> Floats:
         """The policy whose ε-soft form is `probs`, or is nearest if those explore less than ε."""
         above = np.maximum(probs - self.exploring, 0)
         return above / np.maximum(self.of_state(above), max(1 - self.options.epsilon, 1e-300))
 
+    def choosable(self, values: ActionValues) -> Bools:
+        """Pairs that are available and have enough visits. Any visit at all counts as one."""
+        return self.available & values.known & (np.maximum(values.visits, 1) >= self.options.min_visits)
+
     def greedy(self, q: Floats, visits: Floats | Ints) -> Floats:
-        """Probability 1 on each state's best action. NaN marks one that is out of the running."""
+        """Probability 1 on each state's best available action. NaN marks one that is out of the running."""
         state, probs = self.index.state, np.zeros(len(q))
+        q = np.where(self.available, q, np.nan)
         best = greedy_pairs(q, visits.astype(np.int64), state, np.arange(len(q)), len(self.index.ranks))
         probs[best[best >= 0]] = 1.0
         return probs

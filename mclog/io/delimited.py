@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import partial, reduce
-from itertools import accumulate
 from operator import and_
 
 import numpy as np
@@ -61,11 +60,14 @@ class DelimitedTable:
             raise too_wide(self.name)
         if any("\0" in name for name in header):
             raise MclogError(f"{self.name} is not a table in UTF-8 text. Save it as CSV (UTF-8) or Parquet.")
+        self._offset = skipped + ends[at + 1]
+        written = start[skipped + ends[at] : self._offset]
+        if written.count(b'"') % 2 and self._open_quote(written) is not None:
+            raise self._unclosed("the header", written)
         self._names = column_names(header)
         self.columns = list(unguarded(pl.Series(list(self._names.values()), dtype=pl.String)))
-        self._offset = skipped + ends[at + 1]
         # A writer that quotes every cell has no other way to spell a missing one than "".
-        self._quotes_all = start[skipped + ends[at] : self._offset].count(b'"') >= 2 * len(header)
+        self._quotes_all = written.count(b'"') >= 2 * len(header)
         # Either the header or the rows alone may end in separators.
         first = next((row for row in head[at + 1 :] if any(row)), header)
         fits = len(first) > max(self._names, default=0) and not any(first[len(header) :])
@@ -126,9 +128,8 @@ class DelimitedTable:
         if frame[:, -1].has_nulls() or b'"' in rows:
             codes = np.frombuffer(rows, np.uint8)
             outside = ~np.logical_xor.accumulate(codes == ord('"')) if b'"' in rows else True
-            if np.count_nonzero((codes == ord(self._separator)) & outside) != frame.height * (
-                frame.width - 1
-            ):
+            separators = np.count_nonzero((codes == ord(self._separator)) & outside)
+            if separators != frame.height * (frame.width - 1):
                 return None
         cells = self._cells(frame[list(kinds)], rows)
         text, pads = [c for c in cells if c.dtype == pl.String], [p for p in " \t" if p.encode() in rows]
@@ -144,10 +145,7 @@ class DelimitedTable:
         if (quote := self._open_quote(rows)) is not None:
             line = max(rows.rfind(b"\n", 0, quote), rows.rfind(b"\r", 0, quote)) + 1
             row = self._rows_read + self._parse_irregular(positions, rows[:line]).height + 1
-            raise MclogError(
-                f"{self.name}: row {row:,} has a quote that does not close at the end of its cell "
-                f'({shown(lines.first_line(rows[line:]).decode())}). Close it; inside quotes, write " as "".'
-            )
+            raise self._unclosed(f"row {row:,}", rows[line:])
         rows, wanted = self._tidy(rows) + b"\n", positions + self._surplus
         with decoding(self.name, "CSV"):
             try:
@@ -204,6 +202,12 @@ class DelimitedTable:
             pattern.replace("PAD", padding).replace("MARK", re.escape(self._separator)).encode()
         )
 
+    def _unclosed(self, row: str, text: bytes) -> MclogError:
+        return MclogError(
+            f"{self.name}: {row} has a quote that does not close at the end of its cell "
+            f'({shown(lines.first_line(text).decode())}). Close it; inside quotes, write " as "".'
+        )
+
     def _ragged(self, row: int, cells: int, text: str) -> MclogError:
         advice = (
             f"Put quotes around a cell that holds {self._separator!r}."
@@ -219,16 +223,21 @@ class DelimitedTable:
 def _head(text: bytes, separator: str) -> tuple[list[list[str]], list[int]]:
     """The first rows of stripped cells, and the offsets at which they start and the last one ends."""
     first = text[: _HEAD_BYTES + 20 * len(lines.first_line(text))].splitlines(keepends=True)[: 2 * HEAD_ROWS]
-    offsets = list(accumulate(map(len, first), initial=0))
-    reader = csv.reader(
-        (line.decode(errors="ignore") for line in first), delimiter=separator, skipinitialspace=True
-    )
-    rows, ends = [], [0]
+    decoded = [line.decode(errors="ignore") for line in first]
+    split = partial(csv.reader, delimiter=separator, skipinitialspace=True)
+    rows: list[list[str]] = []
+    ends, at = [0], 0
     with suppress(csv.Error):  # a cell too long for it ends the sample
-        for row in reader:
+        while at < len(first) and len(rows) < HEAD_ROWS:
+            try:
+                row, taken = next(reader := split(decoded[at:], strict=True)), reader.line_num
+            except csv.Error:  # a stray quote must not swallow the lines that show the table's shape
+                line = decoded[at]
+                row, taken = next(split([line.replace('"', "") if line.count('"') % 2 else line])), 1
             rows.append([cell.strip() for cell in row[: MAX_COLUMNS + 1]] or [""])
-            ends.append(offsets[reader.line_num])
-    return rows[:HEAD_ROWS], ends[: HEAD_ROWS + 1]
+            ends.append(ends[-1] + sum(map(len, first[at : at + taken])))
+            at += taken
+    return rows, ends
 
 
 def _regularity(rows: list[list[str]]) -> int:

@@ -136,8 +136,14 @@ def find_files(names: Sequence[str]) -> list[File]:
         raise UsageError("name at least one file, folder or glob.")
     files: list[File] = []
     roots = set()
-    # A shell expands logs/* to the markers too.
-    for name in [name for name in names if not _MARKER.fullmatch(Path(name).name)] or names:
+    # A shell expands logs/* to the markers too. A table such as _tmp_day2.csv may have been named on purpose.
+    wanted = [name for name in names if not _MARKER.fullmatch(Path(name).name)] or names
+    if doubtful := sorted(filter(named_format, set(names) - set(wanted))):
+        raise MclogError(
+            f"{without_query(doubtful[0])} is named as a job's unfinished files are. "
+            "Leave it out or, if it is data, rename it."
+        )
+    for name in wanted:
         with decoding(without_query(name)):
             root, found = _expand(name)
         roots.add(root)

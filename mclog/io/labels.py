@@ -1,5 +1,7 @@
 """Labels that a reader cannot tell apart are one label, in logs and policies alike."""
 
+import operator
+
 import numpy as np
 import polars as pl
 
@@ -10,6 +12,7 @@ _IRREGULAR = r"[^ -~]|  |^ | $"
 # they go only where they have nothing to join.
 _INVISIBLE = r"[\u00ad\u200b\u200e\u200f\u202a-\u202e\u2060-\u2069\ufeff]"
 _IDLE_JOINER = r"(^|[ -~])[\u200c\u200d]+|[\u200c\u200d]+$"
+_VARIATION = r"[\ufe00-\ufe0f]"  # asks for a sign to be drawn as text or as an emoji
 # In a board drawn as text, such as `XO  X   O`, each space is a square.
 _DRAWING = r"(?i)\S\s*\n\s*\S|   |^[xo\W_]*$"
 
@@ -17,8 +20,18 @@ _DRAWING = r"(?i)\S\s*\n\s*\S|   |^[xo\W_]*$"
 def canonical(labels: pl.Series) -> pl.Series:
     """Text in Unicode's composed form, with nothing invisible, and plain single spaces between its words.
 
-    Categorical text stays Categorical. If no label changes, or they are not text, this is `labels` itself.
+    That holds in structs and lists of text too. The type stays. If no label changes, this is `labels` itself.
     """
+    if isinstance(labels.dtype, pl.Struct):
+        given = labels.struct.unnest().get_columns()
+        fields = list(map(canonical, given))
+        if all(map(operator.is_, fields, given)):
+            return labels
+        return pl.DataFrame(fields).to_struct(labels.name).zip_with(labels.is_not_null(), labels)
+    if isinstance(labels.dtype, pl.List) and labels.dtype.inner == pl.String:
+        items = labels.explode(empty_as_null=False).drop_nulls().unique()
+        seen = canonical(items)
+        return labels if seen is items else labels.list.eval(pl.element().replace(items, seen))
     if not is_text(labels.dtype):
         return labels
     distinct = labels if labels.dtype == pl.String else _categories(labels).cast(pl.String)
@@ -39,7 +52,8 @@ def loose(labels: pl.Series) -> pl.Series:
 
     Labels that agree here may be a slip of the pen, but a reader can tell them apart.
     """
-    text = canonical(labels.cast(pl.String)).str.normalize("NFKC").str.strip_chars().str.to_lowercase()
+    text = canonical(labels.cast(pl.String)).str.replace_all(_VARIATION, "")
+    text = text.str.normalize("NFKC").str.strip_chars().str.to_lowercase()
     return text.str.replace_all(r"\s+", " ").str.replace(r"(\w)\.$", "${1}")
 
 

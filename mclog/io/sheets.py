@@ -13,10 +13,12 @@ HEAD_ROWS = 200
 END_ROWS = 8
 _SUMMARY = re.compile(
     r"(grand |sub-?(?=total))?(totals?|sum|average|avg|mean|median|count|min(imum)?|max(imum)?|overall|all"
-    r"|(gesamt)?(summe|ergebnis)|gesamt|mittelwert|somme|moyenne|totale?|totaal|suma|итого|всего|合计|合計)"
-    r"( général| general| result)?\W*",
+    r"|st(d|d?\.? ?dev)|[Σ∑]|(gesamt)?(summe|ergebnis)|gesamt|mittelwert|somme|moyenne|totale?|totaal|suma"
+    r"|итого|всего|合计|合計)( général| general| result)?\W*",
     re.I,
 )
+# `Sum of reward` or `North Total`, where only the figures can tell.
+_SUMMARY_PHRASE = re.compile(r"\b(totals?|sum|average|mean)\b", re.I)
 # Apostrophes before the sign count too, or text that really starts with one could not be told apart.
 _FORMULA = r"'*[=+\-@\t\r]"
 _NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,]*(e[-+]?\d+)?%?", re.I)
@@ -68,42 +70,68 @@ def header_hint(columns: Sequence[str]) -> str:
 
 def may_be_summary(row: Sequence[str | None]) -> bool:
     """Whether a row is only numbers, with a word such as Total or after an empty first cell."""
-    words = [cell for cell in row if cell and not _NUMBER.fullmatch(cell.strip("$€£¥() "))]
-    return all(map(_SUMMARY.fullmatch, words)) if words else any(row) and not row[0]
+    words = _words(row).values()
+    if not words:
+        return any(row) and not row[0]
+    return all(_SUMMARY.fullmatch(word) or _SUMMARY_PHRASE.search(word) for word in words)
+
+
+def _words(row: Sequence[str | None]) -> dict[int, str]:
+    """The cells that are no number, and no dash or n/a in place of one, by their positions."""
+    cells = {
+        at: cell for at, cell in enumerate(row) if cell and cell.strip("-–— ").lower() not in ("", "n/a")
+    }
+    return {at: cell for at, cell in cells.items() if not _NUMBER.fullmatch(cell.strip("$€£¥() "))}
 
 
 def refuse_summary(rows: pl.DataFrame, name: str, skipped: int = 0) -> None:
-    """Refuse a table of text if a row at either end sums up the others. `skipped` rows came before these.
-
-    A state or an action may be called `average` too, so the rest of the row must bear the word out.
-    """
+    """Refuse a table of text if a row at either end sums up the others. `skipped` rows came before these."""
     ends = [n for n in range(rows.height)[-END_ROWS:] if may_be_summary(rows.row(n))]
     ends += [0] if rows.height and not skipped and may_be_summary(rows.row(0)) else []
-    others = rows.filter(~pl.int_range(pl.len()).is_in(ends))
-    for n in ends if others.height else []:
-        row, numbers = rows.row(n), [_rough_numbers(column) for column in others]
-        figures = [(_rough_numbers(c[n : n + 1])[0], rest) for c, rest in zip(rows, numbers, strict=True)]
-        figures = [(figure, rest) for figure, rest in figures if figure is not None]
-        gaps = [at for at, cell in enumerate(row) if not cell and not others[:, at].has_nulls()]
-        words = {at: word for at, cell in enumerate(row) if (word := _SUMMARY.fullmatch(cell or ""))}
-        if words:
-            is_summary = any(word[1] for word in words.values()) or (
-                all((rows[:, at] == row[at]).sum() == 1 for at in words)
-                and (
-                    skipped > 0
-                    or any(not numbers[at].has_nulls() for at in words)
-                    or any(numbers[at].has_nulls() for at in gaps)
-                    or _are_statistics(figures, "sum", "mean", "median", "count", "min", "max")
-                )
-            )
-        else:
-            is_last = ends == [rows.height - 1] and others.height > 1
-            is_summary = is_last and bool(gaps) and _are_statistics(figures, "sum") and figures[0][0] != 0
-        if is_summary:
+    if not 0 < len(set(ends)) < rows.height:
+        return
+    numbers = pl.DataFrame([_rough_numbers(column) for column in rows])
+    for n in ends:
+        if _is_summary(rows, numbers, n, ends, skipped > 0) or _is_subtotal(rows, numbers, n):
             raise MclogError(
-                f"{name}: row {skipped + n + 1:,} ({shown(', '.join(filter(None, row)))}) sums up other "
-                "rows, and is not data. Delete it, with any subtotals."
+                f"{name}: row {skipped + n + 1:,} ({shown(', '.join(filter(None, rows.row(n))))}) sums up "
+                "other rows, and is not data. Delete it, with any subtotals."
             )
+
+
+def _is_summary(rows: pl.DataFrame, numbers: pl.DataFrame, n: int, ends: list[int], is_long: bool) -> bool:
+    """A state or an action may be called `average` too, so the rest of the row must bear the word out."""
+    row, words, is_other = rows.row(n), _words(rows.row(n)), ~pl.int_range(pl.len()).is_in(ends)
+    others, columns = rows.filter(is_other), numbers.filter(is_other).get_columns()
+    figures = [pair for pair in zip(numbers.row(n), columns, strict=True) if pair[0] is not None]
+    gaps = [at for at, cell in enumerate(row) if not cell and not others[:, at].has_nulls()]
+    if not words:
+        is_last = ends == [rows.height - 1] and others.height > 1
+        return is_last and bool(gaps) and _are_statistics(figures, "sum") and figures[0][0] != 0
+    said = " ".join(words.values()).lower()
+    if said.startswith("grand total"):
+        return True
+    if any((rows[:, at] == word).sum() > 1 for at, word in words.items()):
+        return False
+    is_odd = is_long or any(not columns[at].has_nulls() for at in words)
+    if all(map(_SUMMARY.fullmatch, words.values())) and (is_odd or any(columns[g].has_nulls() for g in gaps)):
+        return True
+    named = [statistic for statistic in ("median", "min", "max") if statistic in said]
+    return _are_statistics(figures, "sum", "mean", "count", *named)
+
+
+def _is_subtotal(rows: pl.DataFrame, numbers: pl.DataFrame, n: int) -> bool:
+    """Whether most rows that say `total` in the same column as this one add up the rows since the last."""
+    at = next((at for at, word in _words(rows.row(n)).items() if "total" in word.lower()), None)
+    figures = [pl.nth(at) for at, figure in enumerate(numbers.row(n)) if figure is not None]
+    if at is None or not figures:
+        return False
+    marked = rows[:, at].str.contains("(?i)total").fill_null(False)
+    run = marked.cum_sum() - marked
+    # A run ends with its subtotal, and so adds up to twice that.
+    add_up = pl.all_horizontal((each.sum().over(run) - 2 * each).abs() < 0.0051 for each in figures)
+    telling = pl.any_horizontal(each != 0 for each in figures) & (pl.len().over(run) > 2)
+    return bool(2 * numbers.select(add_up & telling & marked).sum().item() > marked.sum())
 
 
 def _rough_numbers(text: pl.Series) -> pl.Series:

@@ -432,7 +432,7 @@ def _with_one_spelling(written: _Entries) -> _Entries:
 def _matched(column: pl.Series, dtype: pl.DataType, hint: str) -> pl.Series:
     if column.dtype == pl.String and not dtype.is_float():
         refuse_rounded(column, NOWHERE, is_id=False)
-    values = in_type(canonical(column), dtype)
+    values = canonical(in_type(canonical(column), dtype))
     if values.null_count() == len(values):
         raise MclogError(
             f"no value of {shown(column.name)} ({listed(as_text(column).unique(maintain_order=True), 5)}) "

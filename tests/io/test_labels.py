@@ -25,3 +25,11 @@ def test_only_the_categories_in_use_count():
 
 def test_loose_labels_ignore_case_and_a_full_stop():
     assert loose(pl.Series(["Hit.", " HIT", "h\u200bit"])).to_list() == ["hit"] * 3
+    assert loose(pl.Series(["✔", "✔\ufe0f"])).n_unique() == 1
+
+
+def test_text_inside_lists_and_structs_is_one_label_too():
+    cells = [{"n": 1, "words": ["a b", "c"], "s": "é"}, {"n": 1, "words": ["a\u00a0b", "c "], "s": "e\u0301"}]
+    read = canonical(pl.Series("state", [*cells, None]))
+    assert (read.name, read.to_list()) == ("state", [cells[0], cells[0], None])
+    assert canonical(read) is read

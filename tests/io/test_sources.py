@@ -98,6 +98,7 @@ def test_messages_leave_out_the_keys_in_a_url():
         ("logs/metadata/00001-ab.metadata.json", ["logs/data/k=1/a.parquet"], "Iceberg"),
         ("logs/.hoodie/hoodie.properties", ["logs/data/k=1/a.parquet"], "Hudi"),
         ("logs/_tmp.0/b.parquet", ["logs/a.parquet", "logs/_tmp.0/b.parquet"], "unfinished files"),
+        ("_tmp_b.parquet", ["logs/a.parquet", "_tmp_b.parquet"], "unfinished files"),
         ("logs/_committed_1", "logs", "not among the files that Spark has committed"),
     ],
 )

@@ -31,6 +31,7 @@ SAVED = {
     "empty rows": f"\n{HEADER}\n,,\n\n  \n{BODY},,\r\n,,,,\n",
     "title": 'The 5" policy,,\nAuthor,A,\n,,\n' + CLEAN,
     "title with a stray quote": '"Best" policy\n' + CLEAN,
+    "title with an open quote": '"Best policy\n' + CLEAN,
     "comments": "# made on Monday, by hand, twice\n" + CLEAN,
     "commented header": "# " + CLEAN,
     "padding": CLEAN.replace(",", " ,  ").replace("\n", " \n"),
@@ -85,6 +86,10 @@ def test_a_windows_encoding_that_shows_only_late(tmp_path, monkeypatch, encoding
         ("a,b\n1,2,\n3,4,5\n", "row 2 has more cells"),
         ('a,b\n1,2\n3,"x\n4,5\n', "row 2 has a quote"),
         ('a,b\n1,"x\n2,y\n3,"z\n', "row 1 has a quote"),
+        ('a,"b,c\nx,x,y\nx,y,y\n', "the header has a quote"),
+        ('"a,b,c\nx,"x",x\nx,y,y\n', "the header has a quote"),
+        ('a,b,c\nx,x,"y\n"x",x,y\n', "row 1 has a quote"),
+        ('a;b\n1;"0,5\n2;0,5\n3;0,5\n4;0,5\n', "row 1 has a quote"),
         ("a,b,a\n1,2,3\n", "2 columns named a"),
         (gzip.compress(CLEAN.encode(), mtime=0)[:-9], "cut off"),
         (b"\x80\x04\x95 pickled", "pickle"),
@@ -227,6 +232,13 @@ SALES = "day,offer,reward\n1,a,1.5\n2,b,2\n3,a,4\n"
         "Total,,7.5\nMean,,2.5",
         "Summe,3,7.5",
         ",,7.5",
+        "Total,-,7.5",
+        "Sum of reward,n/a,7.5",
+        "Total (3 rows),,7.5",
+        "Σ,,7.5",
+        "Subtotal,,7.5\n4,a,1\n5,b,1\nSubtotal,,2",
+        "May Total,,7.5\n4,a,1\n5,b,1\nJune Total,,2",
+        "Average,,2.5\nStd dev,,1.32",
     ],
 )
 def test_a_row_of_totals_is_not_data(tmp_path, row):
@@ -241,7 +253,9 @@ def test_a_row_of_totals_is_not_data(tmp_path, row):
         read_table(tmp_path / "t.xlsx")
 
 
-@pytest.mark.parametrize("row", ["4,average,3", "4,total,1\n5,total,8.5", "4,,2"])
+@pytest.mark.parametrize(
+    "row", ["4,average,3", "4,total,1\n5,total,8.5", "4,,2", "3,all,4", "4,subtotal,1", "4,total recall,2"]
+)
 def test_a_last_row_that_only_resembles_totals_is_data(tmp_path, row):
     assert len(read_table(saved(tmp_path, f"{SALES}{row}\n"))) == 4 + row.count("\n")
 

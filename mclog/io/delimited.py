@@ -16,7 +16,7 @@ import pyarrow.csv
 from mclog.errors import MclogError
 from mclog.io import lines
 from mclog.io.files import File
-from mclog.io.parts import MAX_COLUMNS, Kind, Piece, decoding, too_wide
+from mclog.io.parts import MAX_COLUMNS, Kind, too_wide
 from mclog.io.sheets import (
     END_ROWS,
     HEAD_ROWS,
@@ -27,7 +27,6 @@ from mclog.io.sheets import (
     refuse_summary,
     unguarded,
 )
-from mclog.io.spill import Spill
 from mclog.wording import counted, shown
 
 # The comma comes last: in a file that another mark splits equally well, it is the decimal mark.
@@ -36,9 +35,11 @@ _HEAD_BYTES = 100_000
 _QUOTED = r'"[^"]*+(?:""[^"]*+)*+"'
 
 
-class DelimitedTable:
-    def __init__(self, file: File, spill: Spill) -> None:
-        self.name, self._file, self._spill = file.name, file, spill
+class DelimitedReader:
+    form = "CSV"
+
+    def __init__(self, file: File) -> None:
+        self.name, self._file = file.name, file
         start = b""
         for block in lines.read_blocks(file):
             if len(start := start + block) > _HEAD_BYTES:
@@ -74,10 +75,7 @@ class DelimitedTable:
         self._positions = [str(position) for position in range(len(first if fits else header))]
         self._surplus = self._positions[len(header) :]
 
-    def pieces(self, kinds: Mapping[str, Kind]) -> list[Piece]:
-        return self._spill.stage(self._frames(kinds), untyped=True)
-
-    def _frames(self, kinds: Mapping[str, Kind]) -> Iterator[pl.DataFrame]:
+    def frames(self, kinds: Mapping[str, Kind]) -> Iterator[pl.DataFrame]:
         names = {str(n): name for n, name in zip(self._names, self.columns, strict=True) if name in kinds}
         chosen = {position: kinds[name] for position, name in names.items()}
         self._rows_read, self._last_blocks = 0, deque[bytes](maxlen=2)
@@ -147,25 +145,24 @@ class DelimitedTable:
             row = self._rows_read + self._parse_irregular(positions, rows[:line]).height + 1
             raise self._unclosed(f"row {row:,}", rows[line:])
         rows, wanted = self._tidy(rows) + b"\n", positions + self._surplus
-        with decoding(self.name, "CSV"):
-            try:
-                table = pa.csv.read_csv(
-                    pa.BufferReader(rows),
-                    pa.csv.ReadOptions(column_names=self._positions, block_size=len(rows), use_threads=False),
-                    pa.csv.ParseOptions(delimiter=self._separator, newlines_in_values=True),
-                    pa.csv.ConvertOptions(
-                        include_columns=wanted,
-                        column_types=dict.fromkeys(wanted, pa.string()),
-                        null_values=[""],
-                        strings_can_be_null=True,
-                        quoted_strings_can_be_null=False,
-                    ),
-                )
-            except pa.ArrowInvalid as error:
-                ragged = re.search(r"Row #(\d+): Expected \d+ columns, got (\d+): (.*)", str(error))
-                if ragged is None:
-                    raise
-                raise self._ragged(int(ragged[1]), int(ragged[2]), ragged[3]) from error
+        try:
+            table = pa.csv.read_csv(
+                pa.BufferReader(rows),
+                pa.csv.ReadOptions(column_names=self._positions, block_size=len(rows), use_threads=False),
+                pa.csv.ParseOptions(delimiter=self._separator, newlines_in_values=True),
+                pa.csv.ConvertOptions(
+                    include_columns=wanted,
+                    column_types=dict.fromkeys(wanted, pa.string()),
+                    null_values=[""],
+                    strings_can_be_null=True,
+                    quoted_strings_can_be_null=False,
+                ),
+            )
+        except pa.ArrowInvalid as error:
+            ragged = re.search(r"Row #(\d+): Expected \d+ columns, got (\d+): (.*)", str(error))
+            if ragged is None:
+                raise
+            raise self._ragged(int(ragged[1]), int(ragged[2]), ragged[3]) from error
         frame = self._cells(pl.DataFrame(table), rows)
         for position in self._surplus:
             if len(filled := frame[position].is_not_null().arg_true()):

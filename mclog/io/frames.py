@@ -12,32 +12,30 @@ import pyarrow as pa
 
 from mclog.errors import MclogError, UsageError
 from mclog.io.dtypes import arrow_categories, arrow_types, common_type, conformed, from_arrow, plain
-from mclog.io.parts import PART_ROWS, FramePart, Kind, Piece, decoding
-from mclog.io.spill import Spill
+from mclog.io.parts import PART_ROWS, FramePart, Kind, StoredPiece, decoding
+from mclog.io.spill import Spill, Staged
 
 NAME = "the frame"
 _Schema = Mapping[str, pl.DataType]
 
 
-@dataclass
-class FrameTable:
-    columns: list[str]
-    categories: _Schema
-    choose: Callable[[list[str]], list[Piece]]
-    name: str = NAME
-
-    def pieces(self, kinds: Mapping[str, Kind]) -> list[Piece]:
+def _table(
+    columns: list[str], categories: _Schema, choose: Callable[[list[str]], list[StoredPiece]]
+) -> Staged:
+    def decode(kinds: Mapping[str, Kind]) -> list[StoredPiece]:
         with decoding(NAME):
-            return self.choose(list(kinds))
+            return choose(list(kinds))
+
+    return Staged(NAME, columns, decode, categories)
 
 
-def frame_table(source: Any, spill: Spill) -> FrameTable:
+def frame_table(source: Any, spill: Spill) -> Staged:
     """A frame is read in place. A query or a stream is run into the spill."""
     if isinstance(source, pl.DataFrame | pl.LazyFrame):
         with _running():
             schema = source.collect_schema()
         categories = {name: t for name, t in schema.items() if isinstance(t, pl.Enum | pl.Categorical)}
-        return FrameTable(schema.names(), categories, partial(_polars_pieces, source, spill))
+        return _table(schema.names(), categories, partial(_polars_pieces, source, spill))
     if _is_a(source, "pandas", "DataFrame"):
         return _pandas_table(source)
     if isinstance(source, pa.Table | pa.RecordBatch):
@@ -75,25 +73,25 @@ def _running() -> Iterator[None]:
         raise MclogError(f"the lazy frame's query failed: {error}") from error
 
 
-def _polars_pieces(frame: pl.DataFrame | pl.LazyFrame, spill: Spill, names: list[str]) -> list[Piece]:
+def _polars_pieces(frame: pl.DataFrame | pl.LazyFrame, spill: Spill, names: list[str]) -> list[StoredPiece]:
     with _running():
         # By place, as polars would take a name such as ^x$ for a pattern.
         chosen = frame.select(pl.nth(list(map(frame.collect_schema().names().index, names))))
         if isinstance(chosen, pl.LazyFrame):
             return spill.stage(chosen.collect_batches(chunk_size=PART_ROWS, maintain_order=True))
-    return [Piece(FramePart(rows), chosen.schema) for rows in chosen.iter_slices(PART_ROWS)]
+    return [StoredPiece(FramePart(rows), chosen.schema) for rows in chosen.iter_slices(PART_ROWS)]
 
 
-def _arrow_table(schema: pa.Schema, choose: Callable[[list[str]], list[Piece]]) -> FrameTable:
-    return FrameTable(schema.names, arrow_categories(schema), choose)
+def _arrow_table(schema: pa.Schema, choose: Callable[[list[str]], list[StoredPiece]]) -> Staged:
+    return _table(schema.names, arrow_categories(schema), choose)
 
 
-def _arrow_pieces(table: pa.Table | pa.RecordBatch, names: list[str]) -> list[Piece]:
+def _arrow_pieces(table: pa.Table | pa.RecordBatch, names: list[str]) -> list[StoredPiece]:
     schema = arrow_types(table.select(names).schema, NAME)
     return _sliced({name: table[name] for name in names}, len(table), schema)
 
 
-def _stream_table(reader: pa.RecordBatchReader, spill: Spill) -> FrameTable:
+def _stream_table(reader: pa.RecordBatchReader, spill: Spill) -> Staged:
     """A stream can be read only once, so all columns are kept. An unreadable one matters only if used."""
     schema, readable = reader.schema, []
     for place, field in enumerate(schema):
@@ -102,14 +100,14 @@ def _stream_table(reader: pa.RecordBatchReader, spill: Spill) -> FrameTable:
             readable.append(place)
     pieces = spill.stage(_frame(batch.select(readable)) for batch in reader)
 
-    def choose(names: list[str]) -> list[Piece]:
+    def choose(names: list[str]) -> list[StoredPiece]:
         arrow_types(pa.schema(map(schema.field, names)), NAME)
         return pieces
 
     return _arrow_table(schema, choose)
 
 
-def _pandas_table(frame: Any) -> FrameTable:
+def _pandas_table(frame: Any) -> Staged:
     own = [(str(name), cells.array) for name, cells in frame.items()]
     levels = [(str(name), n) for n, name in enumerate(frame.index.names) if name is not None]
     index = [(name, frame.index.get_level_values(n).array) for name, n in levels if name not in dict(own)]
@@ -120,16 +118,16 @@ def _pandas_table(frame: Any) -> FrameTable:
         if str(cells.dtype) == "category" and cells.categories.inferred_type == "string"
     }
 
-    def choose(names: list[str]) -> list[Piece]:
+    def choose(names: list[str]) -> list[StoredPiece]:
         schema = {name: _pandas_type(arrays[name]) for name in names}
         return _sliced({name: arrays[name] for name in names}, len(frame), schema)
 
-    return FrameTable([name for name, _ in index + own], categories, choose)
+    return _table([name for name, _ in index + own], categories, choose)
 
 
-def _sliced(columns: dict[str, Any], rows: int, schema: _Schema) -> list[Piece]:
+def _sliced(columns: dict[str, Any], rows: int, schema: _Schema) -> list[StoredPiece]:
     return [
-        Piece(
+        StoredPiece(
             _Slice({name: cells[start : start + PART_ROWS] for name, cells in columns.items()}, schema),
             schema,
         )

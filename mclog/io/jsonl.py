@@ -15,8 +15,7 @@ from mclog.errors import MclogError
 from mclog.io import lines
 from mclog.io.dtypes import MAX_DEPTH, common_type, field_types, inner_type, too_deep
 from mclog.io.files import File
-from mclog.io.parts import MAX_COLUMNS, Kind, Piece, decoding, too_wide
-from mclog.io.spill import Spill
+from mclog.io.parts import MAX_COLUMNS, Kind, decoding, too_wide
 from mclog.wording import shown
 
 _STRING = re.compile(rb'"[^"\\\n]*+(?:\\.[^"\\\n]*+)*+"?')
@@ -34,9 +33,11 @@ def check_depth(text: bytes, name: str) -> None:
                 raise too_deep(f"{name}: a value")
 
 
-class JsonLinesTable:
-    def __init__(self, file: File, spill: Spill) -> None:
-        self.name, self._file, self._spill = file.name, file, spill
+class JsonLinesReader:
+    form = "JSON Lines"
+
+    def __init__(self, file: File) -> None:
+        self.name, self._file = file.name, file
         # A key such as `truncated` may first appear on any line, so all of them are looked at.
         self._types: dict[str, pl.DataType] = {}
         blocks = self._blocks()
@@ -53,9 +54,9 @@ class JsonLinesTable:
                 raise too_wide(self.name)
         self.columns = list(self._types)
 
-    def pieces(self, kinds: Mapping[str, Kind]) -> list[Piece]:
+    def frames(self, kinds: Mapping[str, Kind]) -> Iterator[pl.DataFrame]:
         parsers = partial(self._parse, kinds), partial(self._parse_irregular, kinds)
-        return self._spill.stage(lines.typed_frames(self._blocks(), kinds, *parsers), untyped=True)
+        return lines.typed_frames(self._blocks(), kinds, *parsers)
 
     def _blocks(self) -> Iterator[bytes]:
         blocks = (block for block in lines.read_blocks(self._file) if not block.isspace())

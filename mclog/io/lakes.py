@@ -31,12 +31,10 @@ def refuse_dead_rows(files: Sequence[tuple[str, FileSystem, str]]) -> None:
         chains(posixpath.dirname(path), isinstance(system, LocalFileSystem)) for _, system, path in files
     ]
     folders = {folder: file[:2] for file, chain in zip(files, above, strict=True) for folder in chain}
-    # Remote folders are listed many at a time, as that is mostly waiting.
+    # Folders are listed many at a time, as that is mostly waiting.
     with Pool(32) as pool:
-        each = map if all(isinstance(system, LocalFileSystem) for _, system, _ in files) else pool.map
-        tests = dict(
-            zip(folders, each(lambda folder: _examine(*folders[folder], folder), folders), strict=True)
-        )
+        found = pool.map(lambda folder: _examine(*folders[folder], folder), folders)
+        tests = dict(zip(folders, found, strict=True))
     for (name, _, path), chain in zip(files, above, strict=True):
         path = f"{chain[0]}/{posixpath.basename(path)}"
         if not all(is_committed(path) for folder in chain for is_committed in tests[folder]):

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 from mclog.io.dtypes import arrow_categories, arrow_types, from_arrow
 from mclog.io.files import File
-from mclog.io.parts import FRAME_ROWS, Kind, Piece, decoding
+from mclog.io.parts import FRAME_ROWS, Kind, StoredPiece, decoding
 
 T = TypeVar("T")
 
@@ -71,13 +71,13 @@ class ParquetTable:
     def categories(self) -> dict[str, pl.DataType]:
         return arrow_categories(self.schema)
 
-    def pieces(self, kinds: Mapping[str, Kind]) -> list[Piece]:
+    def pieces(self, kinds: Mapping[str, Kind]) -> list[StoredPiece]:
         with decoding(self.name, "Parquet"):
             schema = arrow_types(pa.schema(map(self.schema.field, kinds)), self.name)
         # Parquet's dictionary serves as ready-made codes, which saves hashing each row's text.
         coded = [name for name in kinds if kinds[name] == "label" and schema[name] == pl.String]
         schema |= dict.fromkeys(coded, pl.Categorical())
-        return [Piece(_ParquetPart(groups, list(kinds), coded), schema) for groups in self.parts]
+        return [StoredPiece(_ParquetPart(groups, list(kinds), coded), schema) for groups in self.parts]
 
 
 def open_parquet(file: File) -> ParquetTable:

@@ -42,7 +42,7 @@ class FramePart:
 
 
 @dataclass(frozen=True)
-class Piece:
+class StoredPiece:
     """A part as it is stored. `untyped` names its columns that were parsed from a text format."""
 
     part: Part
@@ -67,7 +67,7 @@ class Table(Protocol):
     name: str
     columns: list[str]
 
-    def pieces(self, kinds: Mapping[str, Kind]) -> list[Piece]: ...
+    def pieces(self, kinds: Mapping[str, Kind]) -> list[StoredPiece]: ...
 
 
 @contextmanager

@@ -13,14 +13,14 @@ import polars as pl
 from mclog.errors import MclogError
 from mclog.io import values
 from mclog.io.dtypes import MAX_DEPTH, common_type, conformed, depth, is_text, plain, plain_type, too_deep
-from mclog.io.parts import PART_ROWS, Kind, Part, Piece, Table, decoding
+from mclog.io.parts import PART_ROWS, Kind, Part, StoredPiece, Table, decoding
 from mclog.io.values import Place
 from mclog.progress import announce
 from mclog.wording import listed, shown
 
 Partition = Mapping[str, str | None]
 Parser = Callable[[pl.Series, Place], pl.Series]
-Placed = tuple[Piece, Place]
+Placed = tuple[StoredPiece, Place]
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def select(name: str, tables: Sequence[tuple[Table, Partition]], kinds: Mapping[
     return Selection(pl.Schema({column: dtype for column, (dtype, _) in columns.items()}), files, parts)
 
 
-def _pieces(table: Table, partition: Partition, kinds: Mapping[str, Kind]) -> list[Piece]:
+def _pieces(table: Table, partition: Partition, kinds: Mapping[str, Kind]) -> list[StoredPiece]:
     """A table's pieces, with the columns under the names that were asked for."""
     if not table.columns:
         return []
@@ -83,7 +83,7 @@ def _pieces(table: Table, partition: Partition, kinds: Mapping[str, Kind]) -> li
     if stored and not constants and all(name == own for name, own in stored.items()):
         return pieces
     return [
-        Piece(
+        StoredPiece(
             _RenamedPart(piece.part, stored, constants),
             {name: piece.schema[own] for name, own in stored.items()} | dict.fromkeys(constants, pl.String()),
             frozenset(name for name, own in stored.items() if own in piece.untyped).union(constants),

@@ -16,12 +16,12 @@ from mclog.io.files import FORMATS, File, find_files, for_each_file, named_forma
 from mclog.io.frames import dataset_paths, frame_table
 from mclog.io.ipc import IpcReader
 from mclog.io.parquet import ParquetTable, joined, open_parquet
-from mclog.io.parts import PART_ROWS, Kind, Part, Piece, Reader, Table, decoding
+from mclog.io.parts import Kind, Part, Reader, StoredPiece, Table, decoding
 from mclog.io.selection import Partition, Selection, folded, inert, select
 from mclog.io.spill import Spill, Staged
 from mclog.wording import counted, listed, shown
 
-__all__ = ["PART_ROWS", "Kind", "Part", "Selection", "Source", "open_source", "read_table"]
+__all__ = ["Kind", "Part", "Source", "open_source"]
 
 # Each module says whether it `recognises` some files, and makes `readers` that give one row a decision.
 TOOLS = {"rllib": rllib, "minari": minari, "vw": vw}
@@ -55,7 +55,6 @@ class Source:
         paths: Sequence[str],
         tables: Sequence[tuple[Table, Partition]],
         spill: Spill,
-        categories: Mapping[str, pl.DataType],
     ) -> None:
         self.name, self.paths, self._tables, self._spill = name, list(paths), tables, spill
         # A column that only later files have is listed too: choosing it is an error, not a silent loss.
@@ -67,7 +66,7 @@ class Source:
                     spellings.setdefault(folded(column), []).append(column)
         self.columns = [inert(column) for columns in spellings.values() for column in columns]
         # The columns that the source declares categorical, as a model that was fitted on it expects them.
-        self.categories: dict[str, pl.DataType] = dict(categories)
+        self.categories: dict[str, pl.DataType] = dict(getattr(tables[0][0], "categories", {}))
         if not any(table.columns for table, _ in tables):
             raise MclogError(f"{name} is empty.")
 
@@ -134,27 +133,18 @@ def open_source(source: object, format: str | None = None) -> Source:
         spill = on_error.enter_context(Spill())
         if names is None:
             table = frame_table(source, spill)
-            opened = Source(table.name, dataset_paths(source), [(Staged(table), {})], spill, table.categories)
+            opened = Source(table.name, dataset_paths(source), [(table, {})], spill)
         else:
             opened = _open_files(names, format, spill)
         on_error.pop_all()
     return opened
 
 
-def read_table(source: object, kinds: Mapping[str, Kind] | None = None) -> pl.DataFrame:
-    """All of a small table. Columns that `kinds` does not name are labels, and text is String."""
-    with open_source(source) as opened:
-        labels: dict[str, Kind] = dict.fromkeys(opened.columns, "label")
-        selection = opened.select(labels | dict(kinds or {}))
-        frame = pl.concat(frame for part in selection.parts for frame in part.frames())
-    return frame.cast({pl.Categorical: pl.String}).rechunk()
-
-
 def _open_files(names: list[str], format: str | None, spill: Spill) -> Source:
     files = find_files(names)
     tables: list[tuple[Table, Partition]]
     if tool := format or detect_tool(files):
-        tables = [(Staged(_ReaderTable(reader, spill)), {}) for reader in TOOLS[tool].readers(files)]
+        tables = [(_staged(reader, spill), {}) for reader in TOOLS[tool].readers(files)]
     else:
         forms = dict(zip((file.path for file in files), for_each_file(_format, files), strict=True))
         _refuse_mixture(names, files, forms)
@@ -165,7 +155,7 @@ def _open_files(names: list[str], format: str | None, spill: Spill) -> Source:
         name = f"{without_query(names[0])} ({counted(len(files), 'file')})"
     else:
         name = f"{files[0].name} and {counted(len(files) - 1, 'other file')}"
-    return Source(name, [file.name for file in files], tables, spill, getattr(tables[0][0], "categories", {}))
+    return Source(name, [file.name for file in files], tables, spill)
 
 
 def detect_tool(files: list[File]) -> str | None:
@@ -213,27 +203,26 @@ def _table(file: File, form: str | None, spill: Spill) -> Table:
     if form == "Parquet":
         return open_parquet(file)
     if form in ("Arrow IPC", "HDF5", "npz"):
-        return Staged(_ReaderTable(IpcReader(file) if form == "Arrow IPC" else FlatArrays(file, form), spill))
+        return _staged(IpcReader(file) if form == "Arrow IPC" else FlatArrays(file, form), spill)
     # The readers of text are imported when needed, to keep the usual start short.
     if form == "JSON Lines":
-        from mclog.io.jsonl import JsonLinesTable
+        from mclog.io.jsonl import JsonLinesReader
 
-        return Staged(JsonLinesTable(file, spill))
+        return _staged(JsonLinesReader(file), spill, untyped=True)
     if form == "an Excel workbook":
         from mclog.io.workbook import WorkbookTable
 
         return WorkbookTable(file)
-    from mclog.io.delimited import DelimitedTable
+    from mclog.io.delimited import DelimitedReader
 
-    return Staged(DelimitedTable(file, spill))
+    return _staged(DelimitedReader(file), spill, untyped=True)
 
 
-class _ReaderTable:
+def _staged(reader: Reader, spill: Spill, untyped: bool = False) -> Staged:
     """Decodes the columns that are asked for into the spill, from where they can be read in any order."""
 
-    def __init__(self, reader: Reader, spill: Spill) -> None:
-        self.name, self.columns, self._reader, self._spill = reader.name, reader.columns, reader, spill
+    def decode(kinds: Mapping[str, Kind]) -> list[StoredPiece]:
+        with decoding(reader.name, reader.form):
+            return spill.stage(reader.frames(kinds), untyped)
 
-    def pieces(self, kinds: Mapping[str, Kind]) -> list[Piece]:
-        with decoding(self.name, self._reader.form):
-            return self._spill.stage(self._reader.frames(kinds))
+    return Staged(reader.name, reader.columns, decode)

@@ -3,16 +3,16 @@
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
 import polars as pl
 
 from mclog.errors import MclogError
-from mclog.io.parts import FramePart, Kind, Part, Piece, Table, regrouped
+from mclog.io.parts import FramePart, Kind, Part, StoredPiece, regrouped
 
 # The first finalizer fixes when all run at exit. Made now, it keeps temporary folders until the program's own
 # `atexit` handlers, which may close a log, are done.
@@ -50,12 +50,12 @@ class Spill:
             size = path.stat().st_size - start
         return _SpilledPart(path, start, size, frame.height, frame.schema)
 
-    def stage(self, frames: Iterable[pl.DataFrame], untyped: bool = False) -> list[Piece]:
+    def stage(self, frames: Iterable[pl.DataFrame], untyped: bool = False) -> list[StoredPiece]:
         """Keep all of a stream of frames. `untyped` says that they were parsed from text."""
         pieces = []
         for frame in regrouped(frames):
             text = frozenset(column.name for column in frame if untyped and not column.dtype.is_nested())
-            pieces.append(Piece(self.put(frame), frame.schema, text))
+            pieces.append(StoredPiece(self.put(frame), frame.schema, text))
         return pieces
 
     def close(self) -> None:
@@ -71,18 +71,21 @@ class Spill:
         self.close()
 
 
+@dataclass
 class Staged:
-    """A table that is slow to decode. What it has once given from the spill, it gives again from there."""
+    """A table that is slow to decode. The pieces that `decode` has once given serve again."""
 
-    def __init__(self, table: Table) -> None:
-        self.name, self.columns, self._table = table.name, table.columns, table
-        self._given: list[tuple[Mapping[str, Kind], list[Piece]]] = []
+    name: str
+    columns: list[str]
+    decode: Callable[[Mapping[str, Kind]], list[StoredPiece]]
+    categories: Mapping[str, pl.DataType] = field(default_factory=dict)
+    _given: list[tuple[Mapping[str, Kind], list[StoredPiece]]] = field(default_factory=list)
 
-    def pieces(self, kinds: Mapping[str, Kind]) -> list[Piece]:
+    def pieces(self, kinds: Mapping[str, Kind]) -> list[StoredPiece]:
         for earlier, pieces in self._given:
             if kinds.items() <= earlier.items():
                 return pieces
-        self._given.append((kinds, pieces := self._table.pieces(kinds)))
+        self._given.append((kinds, pieces := self.decode(kinds)))
         return pieces
 
 

@@ -52,12 +52,12 @@ def parquet_stream(
     keeps only Parquet's own types, so that a dictionary column, which is quick to write, reads back as text.
     """
     with whole_file(path) as temporary, ExitStack() as stack:
-        groups = _RowGroups(temporary, arrow_types, stack)
+        groups = _GroupWriter(temporary, arrow_types, stack)
         yield groups.append
         groups.finish()
 
 
-class _RowGroups:
+class _GroupWriter:
     def __init__(self, path: Path, arrow_types: bool, stack: ExitStack) -> None:
         self.path, self.arrow_types, self.stack = path, arrow_types, stack
         self.writer: pq.ParquetWriter = None

@@ -321,10 +321,7 @@ def time_spelling(column: Iterable[tuple[pl.Series, Place]]) -> tuple[pl.DataTyp
         hours = _hours(cells)[0]
         for row in hours.arg_unique().sort():
             if hours[row] is not None and hours[row] not in firsts:
-                firsts[hours[row]] = (
-                    pl.Series(cells.name, [cells[row]]),
-                    place.after(row),
-                )
+                firsts[hours[row]] = pl.Series(cells.name, [cells[row]]), place.after(row)
 
     def refuse(hour: str, problem: str) -> None:
         cell, place = firsts[hour]

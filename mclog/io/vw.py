@@ -229,7 +229,7 @@ class _JsonEvents(_Events):
         if not math.isclose(1 - pdrop, 1 - self._sampling.pdrop, rel_tol=1e-5):
             raise LineError(
                 f"has pdrop {shown(pdrop)}, but the log's first event has {shown(self._sampling.pdrop)}. "
-                "Each event stands for 1/(1 − pdrop) events, and mclog counts all episodes alike. "
+                "Each event stands for 1/(1 − pdrop) events, so they are no fair sample. "
                 "Evaluate the events of each pdrop separately, or thin them all to the largest."
             )
         return pdrop

@@ -9,7 +9,7 @@ import polars as pl
 
 from mclog.errors import MclogError, import_extra
 from mclog.io.files import File
-from mclog.io.parts import PART_ROWS, FramePart, Kind, Piece, decoding
+from mclog.io.parts import PART_ROWS, FramePart, Kind, StoredPiece, decoding
 from mclog.io.sheets import HEAD_ROWS, column_names, header_row, refuse_summary
 from mclog.wording import listed
 
@@ -45,11 +45,12 @@ class WorkbookTable:
             )
         self.columns, self._rows = next(iter((tables or sheets).values()), ([], pl.DataFrame()))
 
-    def pieces(self, kinds: Mapping[str, Kind]) -> list[Piece]:
+    def pieces(self, kinds: Mapping[str, Kind]) -> list[StoredPiece]:
         refuse_summary(self._rows, self.name)
         frame = pl.DataFrame({name: self._rows.to_series(self.columns.index(name)) for name in kinds})
         return [
-            Piece(FramePart(rows), frame.schema, frozenset(kinds)) for rows in frame.iter_slices(PART_ROWS)
+            StoredPiece(FramePart(rows), frame.schema, frozenset(kinds))
+            for rows in frame.iter_slices(PART_ROWS)
         ]
 
     def _check_size(self, content: bytes) -> None:

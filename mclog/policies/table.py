@@ -1,5 +1,6 @@
 """A policy as a table: read, matched to a log's states and actions, checked, and looked up."""
 
+import operator
 import re
 import sys
 from collections.abc import Mapping, Sequence
@@ -211,6 +212,12 @@ class _Entries:
     if_unsound: str = ""  # how the table was read, for when that reading fails
     certain: bool = False  # there were no probabilities: one action a state
 
+    def gathered(self, rows: pl.Series, action: pl.Series, prob: pl.Series) -> "_Entries":
+        """The states of these rows, with other actions and probabilities."""
+        states = [column.gather(rows) for column in self.states]
+        keep, row = self.keep_behavior.gather(rows), self.row.gather(rows)
+        return replace(self, states=states, action=action, prob=prob, keep_behavior=keep, row=row)
+
 
 class _Columns:
     """The columns of a table that have no role yet."""
@@ -289,7 +296,7 @@ def _entries(table: pl.DataFrame, states: list[str], action_name: str) -> _Entri
 def _named_as_in_log(column: pl.Series, states: list[str], present: list[str]) -> pl.Series:
     """A log's state column `value` is `state_value` in its results, and a policy may use either name."""
     name = state_name(column.name.strip())
-    is_own = column.name in ("action", "prob", "keep_behavior", *_RECORDED)
+    is_own = column.name in (*_OWN_COLUMNS, *_RECORDED)
     return column.alias(name) if name in states and name not in present and not is_own else column
 
 
@@ -329,15 +336,9 @@ def _from_wide(rows: _Entries, actions: list[pl.Series]) -> _Entries:
         probs.pop()
     cells = pl.int_range(len(rows.row) * len(probs), eager=True)
     row, column = cells // len(probs), cells % len(probs)
-    return _Entries(
-        states=[state.gather(row) for state in rows.states],
-        action=pl.Series("action", [prob.name.strip() for prob in probs]).gather(column),
-        prob=pl.concat([prob.alias("prob") for prob in probs]).gather(column * len(rows.row) + row),
-        keep_behavior=rows.keep_behavior.gather(row),
-        row=rows.row.gather(row),
-        if_repeated=rows.if_repeated,
-        if_unsound=rows.if_unsound,
-    )
+    names = pl.Series("action", [prob.name.strip() for prob in probs])
+    stacked = pl.concat([prob.alias("prob") for prob in probs])
+    return rows.gathered(row, names.gather(column), stacked.gather(column * len(rows.row) + row))
 
 
 def _refuse_estimates(others: list[pl.Series], states: list[pl.Series], action: pl.Series | None) -> None:
@@ -415,18 +416,14 @@ def _with_one_spelling(written: _Entries) -> _Entries:
     """
     labels = [*written.states, written.action]
     seen = [canonical(column) for column in labels]
-    if all(plain is column for plain, column in zip(seen, labels, strict=True)):
+    if all(map(operator.is_, seen, labels)):
         return written
     spelled, state = (pl.DataFrame([written.row * 0, *some[:-1]]).hash_rows() for some in (labels, seen))
     cells = pl.DataFrame({"spelled": spelled, "state": state, "action": seen[-1], "prob": written.prob})
     chosen = pl.col("spelled").sort_by(pl.col("spelled") != pl.col("state"), maintain_order=True).first()
     cells = cells.with_row_index().filter(pl.col("spelled") == chosen.over("state"))
     cells = cells.group_by("state", "action", maintain_order=True).agg(pl.first("index"), pl.sum("prob"))
-    rows, states = cells["index"], [column.gather(cells["index"]) for column in written.states]
-    keep, row = written.keep_behavior.gather(rows), written.row.gather(rows)
-    return replace(
-        written, states=states, action=cells["action"], prob=cells["prob"], keep_behavior=keep, row=row
-    )
+    return written.gathered(cells["index"], cells["action"], cells["prob"])
 
 
 def _matched(column: pl.Series, dtype: pl.DataType, hint: str) -> pl.Series:

@@ -3,11 +3,11 @@
 import h5py
 import numpy as np
 import pytest
+from whole_tables import read_table
 
 import mclog
 from mclog.errors import MclogError
 from mclog.io import arrays
-from mclog.io.source import read_table
 
 ARRAYS = {
     "observations": np.asfortranarray(np.arange(10, dtype=">f4").reshape(5, 2)),

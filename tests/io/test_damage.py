@@ -11,10 +11,10 @@ import polars as pl
 import pyarrow.parquet as pq
 import pytest
 import xlsxwriter
+from whole_tables import read_table
 
 from mclog.errors import MclogError
 from mclog.io.output import write_tables
-from mclog.io.source import read_table
 
 KINDS = {"id": "id", "s": "label", "r": "number", "done": "flag", "at": "time", "p": "number"}
 LOG = pl.DataFrame(
@@ -110,11 +110,13 @@ def test_limits_are_refused_within_a_cap_on_memory(tmp_path):
     script = """if True:
         import resource, sys
         from mclog.errors import MclogError
-        from mclog.io.source import read_table
+        from mclog.io.source import open_source
         resource.setrlimit(resource.RLIMIT_DATA, (2_000_000_000, 2_000_000_000))
         for name in sys.argv[1:]:
             try:
-                read_table(name)
+                with open_source(name) as source:
+                    parts = source.select(dict.fromkeys(source.columns, "label")).parts
+                    [list(part.frames()) for part in parts]
             except MclogError as error:
                 print(error)
     """

@@ -10,10 +10,10 @@ import polars as pl
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from whole_tables import read_table
 
 from mclog.errors import MclogError, UsageError
 from mclog.io.output import TABLE_SUFFIXES, check_output, whole_file, write_tables
-from mclog.io.source import read_table
 from mclog.io.stream import table_stream
 
 FRAME = pl.DataFrame({"a": [1], "b": [2]})

@@ -17,6 +17,7 @@ import pyarrow as pa
 import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 import pytest
+from whole_tables import read_table
 
 import mclog
 from mclog.errors import MclogError, UsageError
@@ -24,7 +25,7 @@ from mclog.io import frames
 from mclog.io.files import without_query
 from mclog.io.output import write_tables
 from mclog.io.parts import FRAME_ROWS
-from mclog.io.source import open_source, read_table
+from mclog.io.source import open_source
 from mclog.io.spill import Spill
 
 

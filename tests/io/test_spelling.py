@@ -5,9 +5,9 @@ from decimal import Decimal
 
 import polars as pl
 import pytest
+from whole_tables import read_table
 
 from mclog.errors import MclogError
-from mclog.io.source import read_table
 from mclog.io.values import NOWHERE, as_flags, as_numbers, label_type, read_labels
 
 

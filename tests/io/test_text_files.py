@@ -7,11 +7,12 @@ from datetime import datetime
 import polars as pl
 import pytest
 import xlsxwriter
+from whole_tables import read_table
 
 from mclog.errors import MclogError
 from mclog.io import lines
 from mclog.io.sheets import header_hint
-from mclog.io.source import open_source, read_table
+from mclog.io.source import open_source
 
 CLEAN = "state,action,prob\ncafé,go,0.25\ncafé,stop,0.75\nlow stock,go,1\n"
 ROWS = [("café", "go", 0.25), ("café", "stop", 0.75), ("low stock", "go", 1.0)]

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import partial, reduce
+from itertools import accumulate, takewhile
 from operator import and_
 
 import numpy as np
@@ -31,8 +32,13 @@ from mclog.wording import counted, shown
 
 # The comma comes last: in a file that another mark splits equally well, it is the decimal mark.
 _SEPARATORS = "\t;|,"
+_CELL_ENDS = _SEPARATORS + "\r\n"
 _HEAD_BYTES = 100_000
 _QUOTED = r'"[^"]*+(?:""[^"]*+)*+"'
+# A cell's first quote, whatever the separator. The group matches if neither the cell nor the line closes it.
+_STRAY_QUOTE = re.compile(
+    rf'"(?<![^{_CELL_ENDS} ]")(?:{_QUOTED[1:]} *+(?=[{_CELL_ENDS}])|()(?=[^"\r\n]*+[\r\n]))'.encode()
+)
 
 
 class DelimitedReader:
@@ -46,9 +52,8 @@ class DelimitedReader:
                 break
         declared = re.match(rb'"?sep=([ -~\t])"?[,;\t]*[\r\n]', start, re.I)
         skipped = declared.end() if declared else 0
-        heads = {
-            mark: _head(start[skipped:], mark) for mark in (declared[1].decode() if declared else _SEPARATORS)
-        }
+        sample = _without_stray_quotes(start[skipped:])
+        heads = {mark: _head(sample, mark) for mark in (declared[1].decode() if declared else _SEPARATORS)}
         self._separator = max(heads, key=lambda mark: _regularity(heads[mark][0]))
         head, ends = heads[self._separator]
         self.columns: list[str] = []
@@ -220,21 +225,25 @@ class DelimitedReader:
 def _head(text: bytes, separator: str) -> tuple[list[list[str]], list[int]]:
     """The first rows of stripped cells, and the offsets at which they start and the last one ends."""
     first = text[: _HEAD_BYTES + 20 * len(lines.first_line(text))].splitlines(keepends=True)[: 2 * HEAD_ROWS]
-    decoded = [line.decode(errors="ignore") for line in first]
-    split = partial(csv.reader, delimiter=separator, skipinitialspace=True)
-    rows: list[list[str]] = []
-    ends, at = [0], 0
+    offsets = list(accumulate(map(len, first), initial=0))
+    reader = csv.reader(
+        (line.decode(errors="ignore") for line in first), delimiter=separator, skipinitialspace=True
+    )
+    rows, ends = [], [0]
     with suppress(csv.Error):  # a cell too long for it ends the sample
-        while at < len(first) and len(rows) < HEAD_ROWS:
-            try:
-                row, taken = next(reader := split(decoded[at:], strict=True)), reader.line_num
-            except csv.Error:  # a stray quote must not swallow the lines that show the table's shape
-                line = decoded[at]
-                row, taken = next(split([line.replace('"', "") if line.count('"') % 2 else line])), 1
+        for row in reader:
             rows.append([cell.strip() for cell in row[: MAX_COLUMNS + 1]] or [""])
-            ends.append(ends[-1] + sum(map(len, first[at : at + taken])))
-            at += taken
-    return rows, ends
+            ends.append(offsets[reader.line_num])
+    return rows[:HEAD_ROWS], ends[: HEAD_ROWS + 1]
+
+
+def _without_stray_quotes(text: bytes) -> bytes:
+    """With a space for each early quote that never closes, which would swallow the table's first rows."""
+    mended = bytearray(text)
+    for quote in takewhile(lambda quote: quote.start() < _HEAD_BYTES, _STRAY_QUOTE.finditer(text)):
+        if quote[1] is not None:
+            mended[quote.start()] = ord(" ")
+    return bytes(mended)
 
 
 def _regularity(rows: list[list[str]]) -> int:

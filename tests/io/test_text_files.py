@@ -102,6 +102,11 @@ def test_a_broken_file_is_refused_with_its_cause(tmp_path, content, message):
         read_table(saved(tmp_path, content))
 
 
+def test_lines_inside_quotes_do_not_choose_the_separator(tmp_path):
+    code = "x = 1;\ny = 2;\nz = 3;\n"
+    assert read_table(saved(tmp_path, f'a,b\n"{code}",1\n')).rows() == [(code, 1)]
+
+
 def test_a_repeated_name_matters_only_if_chosen(tmp_path):
     with open_source(saved(tmp_path, "a,b,a\n1,2,3\n")) as source:
         assert source.columns == ["a", "b"]

@@ -157,7 +157,9 @@ def _harmless_names(log: Log, kept: Sequence[str], written: list[str]) -> dict[s
         new = name
         takes_role = folded(name) in written or find_roles("", [*written, name], {}).columns != roles
         if takes_role or (
-            speaks_of_ends(name) and name not in log.roles.unused_flags and log.holds_flags(name)
+            speaks_of_ends(name, has_ids=True)
+            and name not in log.roles.unused_flags
+            and log.holds_flags(name)
         ):
             while new == name or folded(new) in own or new in used:
                 new = f"source_{new}"

@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from mclog.compiled import Bools, Floats, Ints, read_only
-from mclog.log.ids import changes, plain_integers, portable_keys, stable_keys
+from mclog.log.ids import changes, mixed, plain_integers, portable_keys, stable_keys
 from mclog.log.layout import FEATURE, ROW, STATE, WRITTEN_ACTION, Layout
 from mclog.wording import shown
 
@@ -72,8 +72,14 @@ class Batch:
 
     @remembered
     def units(self) -> Ints | None:
-        """For each episode, a key of its user or other independent unit, the same in every format."""
-        return portable_keys(self._per_episode("unit")) if "unit" in self.frame else None
+        """For each episode, a key of its user or other independent unit, the same in every format.
+
+        An episode whose unit is unknown is a unit of its own.
+        """
+        if "unit" not in self.frame:
+            return None
+        keys = portable_keys(units := self._per_episode("unit"))
+        return np.where(units.is_null().to_numpy(), mixed(self.keys), keys) if units.has_nulls() else keys
 
     def _per_episode(self, column: str) -> pl.Series:
         return self.frame[column] if len(self) == self.steps else self.frame[column].gather(self.firsts)

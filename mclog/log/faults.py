@@ -12,7 +12,7 @@ from mclog.log.batch import Batch
 from mclog.log.bins import as_lists, is_vector
 from mclog.log.ids import changes
 from mclog.log.layout import AGREES, FEATURE, KEPT, ROW, STATE, UNUSED_FLAG, WRITTEN_ACTION
-from mclog.log.roles import NAMES, ROLES, ROUNDING, matching
+from mclog.log.roles import NAMES, ROLES, ROUNDING, matching, true_at_ends
 from mclog.options import option
 from mclog.wording import counted, shown
 
@@ -74,9 +74,11 @@ class Fault(NamedTuple):
         first = batch.place(row)
         if self.column is not None:
             first += f", value {shown(batch.frame[self.column][row : row + 1].to_list()[0])}"
-        return Problem(
-            self.code, self.rule, len(self.rows), int(numbers.min()), batch.file(row), first, self.way_out
-        )
+        way_out, roles = self.way_out, batch.layout.roles
+        if (role := self.column) in ROLES and ROLES[role].optional:
+            way_out += f" If {roles[role]} is about something else, use {option(role, 'none')}."
+        count, number = len(self.rows), int(numbers.min())
+        return Problem(self.code, self.rule, count, number, batch.file(row), first, way_out.strip())
 
 
 def _following(batch: Batch, wrong: Bools) -> Ints:
@@ -206,12 +208,12 @@ def value_faults(batch: Batch) -> Iterator[Fault]:
             yield _unused_flag_fault(batch, name)
         elif name in layout.numbers:
             yield from _number_faults(batch, name)
-        elif column.has_nulls() or dtype.is_float() or dtype.is_nested():
+        elif name != "unit" and (column.has_nulls() or dtype.is_float() or dtype.is_nested()):
             missing = absent_actions(column) if name in ("action", "target_action") else absent(column)
             yield missing_value(batch, name, np.flatnonzero(missing))
         if name in ROLES and ROLES[name].per_episode and len(batch) < batch.steps:
             rule = f"{layout.roles[name]} is the {name} column, so it must not change within an episode"
-            way_out = f"Name another with {option(name)} COL, or use {option(name, 'none')}."
+            way_out = f"Name another with {option(name)} COL."
             yield Fault(
                 "varies_within_episode", rule, _following(batch, changes(column).copy()), name, way_out
             )
@@ -226,22 +228,22 @@ def _unused_flag_fault(batch: Batch, name: str) -> Fault:
     """
     roles, source, flag = batch.layout.roles, batch.layout.source_of(name), batch.frame[name].to_numpy()
     changed = _following(batch, flag[1:] != flag[:-1])
-    again = changed[:-1][np.diff(batch.episode_of(changed)) == 0]
-    lasts = batch.lasts[batch.endless]
+    # Ids with steps that rise by 1 prove that each episode is one.
+    proven = "episode" in roles and "step" in roles
+    again = changed[:0] if proven else changed[:-1][np.diff(batch.episode_of(changed)) == 0]
+    lasts = batch.lasts[batch.endless & true_at_ends(source)]
     rows = np.union1d(again, np.intersect1d(changed, lasts[flag[lasts]]))
-    rule = f"{source} seems to mark where episodes end, so it must fit the ends that are in use"
-    ends = {role: roles.columns.get(role, ["none"])[0] for role in ("terminated", "truncated")}
-    free = (
-        "terminated"
-        if "truncated" in roles and ends["terminated"] in ("none", ends["truncated"])
-        else "truncated"
-    )
-    way_out = (
-        f"If it is true on an episode's last row, name it with {option(free, source)}"
-        f"{', and give each episode its own id' if 'episode' in roles and len(again) else ''}. If it has no "
-        f"bearing on episodes, say so with {' '.join(option(*end) for end in ends.items())}."
-    )
-    return Fault("unused_flag", rule, rows, name, way_out)
+    rule = f"{source} seems to mark where episodes start or end, so it must fit the episodes as they are cut"
+    if "episode" in roles and len(again):
+        way_out = "If it does, give each episode an id of its own."
+    elif true_at_ends(source):
+        has_own = "terminated" in roles and roles["terminated"] not in roles.columns.get("truncated", ())
+        way_out = (
+            f"If it is true on last rows, use {option('truncated' if has_own else 'terminated', source)}."
+        )
+    else:
+        way_out = "If it does, add a column of episode ids, or a flag that is true on last rows."
+    return Fault("unused_flag", rule, rows, name, f"{way_out} {roles.how_to_ignore_flags()}")
 
 
 @np.errstate(all="ignore")
@@ -262,8 +264,6 @@ def missing_value(batch: Batch, name: str, rows: Ints) -> Fault:
             way_out += " If a reward is written on the row after its action, use --reward-row next."
     elif name.startswith(STATE):
         way_out += " Unless the target is a table, its value alone needs no whole state: --no-tables."
-    elif name == "unit":
-        way_out = "Give each such episode a unit of its own or, if all are independent, use --unit none."
     rule = f"{batch.layout.source_of(name)} must not be null or NaN"
     return Fault("missing_value", rule, rows, name, way_out)
 

@@ -1,9 +1,9 @@
 """A log, opened: its roles are known, and any analysis of it is a reduction of its batches."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from itertools import accumulate
 from typing import Any, TypeVar
 
@@ -13,17 +13,18 @@ import polars as pl
 from mclog.compiled import expect_rows
 from mclog.errors import MclogError, UsageError
 from mclog.io.rllib import refuse_unreadable
-from mclog.io.source import Source, open_source
-from mclog.log.bins import Edges, find_edges, requested, split_name
+from mclog.io.source import Kind, Source, open_source
+from mclog.log.bins import Edges, element, find_edges, is_vector, requested, split_name
 from mclog.log.codes import with_plain_text
 from mclog.log.ids import Disorder
 from mclog.log.intake import Intake, S
-from mclog.log.layout import Layout, Needs
+from mclog.log.layout import Layout, Needs, flat_states
 from mclog.log.passes import FirstRows, Pass, Piece, Task, frames_of, refuse_long_episodes, tasks_of
-from mclog.log.roles import Roles, find_roles
+from mclog.log.roles import FLAGS, Roles, find_roles, matching, speaks_of_ends, true_at_ends
 from mclog.log.workers import Threads, Workers
-from mclog.options import Reading, checked_reading
+from mclog.options import Reading, checked_reading, option
 from mclog.pool import refuse_fork
+from mclog.wording import counted, shown
 
 R = TypeVar("R")
 
@@ -67,17 +68,49 @@ class Log:
     def has_states(self) -> bool:
         return "state" in self.roles or bool(self.bins)
 
+    def first_rows(self, kinds: Mapping[str, Kind]) -> pl.DataFrame:
+        return next(self.source.select(kinds).parts[0].frames())
+
     def holds_flags(self, column: str) -> bool:
         """Whether a column starts with nothing but true and false, however they are spelled."""
         try:
-            next(self.source.select({column: "flag"}).parts[0].frames())
+            self.first_rows({column: "flag"})
         except MclogError:
             return False
         return True
 
-    @cached_property
-    def _unused_flags(self) -> list[str]:
-        return list(filter(self.holds_flags, self.roles.unused_flags))
+    def verify_flags(self) -> None:
+        """Look at the first rows of the columns that only their names make end flags."""
+        roles = self.roles
+        doubtful = [name for name in roles.unused_flags if not self.holds_flags(name)]
+        roles.unused_flags = [name for name in roles.unused_flags if name not in doubtful]
+        if "episode" in roles:
+            # Beside ids, `timeouts` may as well count failed requests.
+            if roles.columns.get("truncated") == matching("timeouts", roles.present) and not (
+                self.reading.get("truncated") or self.holds_flags(roles["truncated"])
+            ):
+                del roles.columns["truncated"], roles.twins["truncated"]
+        elif not self.reading.get("bandit") and not all(map(self.reading.get, FLAGS)):
+            for name in (*doubtful, *matching("info", roles.present), *matching("infos", roles.present)):
+                self._refuse_flags_inside(name)
+
+    def _refuse_flags_inside(self, column: str) -> None:
+        """A struct or a list cannot take a role, but a flag in one may show ends that no other flag does."""
+        flags: dict[str, Kind] = {self.roles[role]: "flag" for role in FLAGS if role in self.roles}
+        try:
+            rows = self.first_rows({column: "kept", **flags})
+        except MclogError:
+            return
+        ends = Layout(self.roles, self.reading, Needs()).ends(rows)
+        for leaf in flat_states([rows[column]]):
+            flag = element(leaf, 0) if is_vector(leaf.dtype) else leaf
+            is_end = flag.dtype == pl.Boolean and speaks_of_ends(leaf.name, False) and true_at_ends(leaf.name)
+            if is_end and (flag.fill_null(False).to_numpy() & ~ends).any():
+                raise MclogError(
+                    f"{self.name}: {shown(leaf.name)}, inside the column {shown(column)}, seems to mark ends "
+                    "of episodes that no other flag does. Make it a plain column, and name that with "
+                    f"--truncated or --terminated. {self.roles.how_to_ignore_flags()}"
+                )
 
     def view(self, needs: Needs) -> "View":
         """The log with these columns read and checked. It is surveyed here for what a pass must know."""
@@ -95,6 +128,8 @@ class Log:
         if needs.reads("state") and self.bins:
             layout = replace(layout, bins=self._edges(layout, pieces))
             self.bins = dict(layout.bins)
+        if "available" in layout.roles and "action" in layout.roles and not self.reading.get("available"):
+            _refuse_doubtful_counts(layout.roles, next(pieces[0].part.frames()))
         return View(self, layout, pieces, empty)
 
     def _roles_for(self, needs: Needs) -> Roles:
@@ -116,7 +151,7 @@ class Log:
         twins = {role: names for role, names in roles.twins.items() if needs.reads(role)}
         if needs.reads("state") and self.bins and "state" not in roles:
             columns["state"] = list(dict.fromkeys(roles.named(split_name(n)[0], "--bins") for n in self.bins))
-        unused = [name for name in self._unused_flags if name not in needs.numbers + needs.labels]
+        unused = [name for name in roles.unused_flags if name not in needs.numbers + needs.labels]
         return replace(roles, columns=columns, twins=twins, unused_flags=unused)
 
     def _edges(self, layout: Layout, pieces: Sequence[Piece]) -> Edges:
@@ -144,14 +179,15 @@ def open_log(source: object, reading: Reading, scheduler: object = None) -> Iter
     """Open files or a frame as a log, whose passes run on this machine or on a Dask `scheduler`."""
     refuse_fork()
     reading = checked_reading(reading)
-    with open_source(source, reading.get("format")) as table:
-        if scheduler is None:
-            yield Log(table, reading, Threads())
-        else:
+    with open_source(source, reading.get("format")) as table, ExitStack() as stack:
+        workers: Workers = Threads()
+        if scheduler is not None:
             from mclog.log.cluster import connect
 
-            with connect(scheduler) as workers:
-                yield Log(table, reading, workers)
+            workers = stack.enter_context(connect(scheduler))
+        log = Log(table, reading, workers)
+        log.verify_flags()
+        yield log
 
 
 @dataclass
@@ -231,6 +267,17 @@ def _check_types(layout: Layout, schema: pl.Schema) -> None:
         if name not in layout.chances or name in roles.given_as:
             raise MclogError(f"{roles.log}: {source} must be one number a row, but it holds lists.")
         roles.require("action", way_out=f": it picks the probability from the list {source}")
+
+
+def _refuse_doubtful_counts(roles: Roles, first_rows: pl.DataFrame) -> None:
+    """A column that is merely called `available` may count stock or seats, and not actions."""
+    counts, actions = first_rows[roles["available"]], first_rows[roles["action"]].n_unique()
+    if counts.dtype.is_numeric() and (counts > actions).any():
+        raise MclogError(
+            f"{roles.log}: {counts.name} reaches {shown(counts.max())}, but the first rows show only "
+            f"{counted(actions, 'action')}. If it counts each row's possible actions, say so with "
+            f"{option('available', counts.name)}. If not, use --available none."
+        )
 
 
 def _measure_parts(measure: Callable[[pl.DataFrame], R], task: Task) -> list[list[R]]:

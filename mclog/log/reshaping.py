@@ -45,6 +45,8 @@ def reshaped(batch: Batch, closing: Ints, record: Record) -> Batch:
         plain.append(pl.Series("reward", 0.0 - batch.reward))
     if "behavior_prob" in layout.chances and "behavior_prob" in layout.roles.given_as:
         plain.append(_from_treatment_prob(batch, record))
+    if "unit" in layout.roles and (batch.frame["unit"].has_nulls() or batch.frame["unit"].dtype.is_float()):
+        plain.append(_known_units(batch))
     if "target_action" in layout.roles:
         plain.append(_target_actions(batch, record))
     if "available" in layout.roles:
@@ -164,6 +166,15 @@ def _respelled_labels(batch: Batch) -> list[pl.Series]:
     return changed
 
 
+def _known_units(batch: Batch) -> pl.Series:
+    """A row with no unit, as before a visitor signs in, takes one from its episode's other rows, if any."""
+    units = batch.frame["unit"]
+    units = units.fill_nan(None) if units.dtype.is_float() else units
+    known, sources = np.flatnonzero(units.is_not_null().to_numpy()), batch.firsts.copy()
+    sources[batch.episode_of(known)] = known
+    return units.zip_with(units.is_not_null(), units.gather(np.repeat(sources, batch.lengths)))
+
+
 def _positions(actions: pl.Series) -> Floats:
     """NaN for an action that is no number."""
     if is_text(actions.dtype):
@@ -236,14 +247,11 @@ def _target_actions(batch: Batch, record: Record) -> pl.Series:
 def _available_actions(batch: Batch, record: Record) -> pl.Series:
     """Each row's number of actions, or a list of them in the type of the log's actions."""
     given, source = as_lists(batch.frame["available"]), batch.layout.roles["available"]
-    way_out = "If the column is about something else, use --available none."
     if "action" not in batch.frame or not (is_text(given.dtype) or is_vector(given.dtype)):
         counts = _positions(given) if given.dtype.is_numeric() else np.zeros(batch.steps)
         fits = (counts >= 1) & (counts < 2**62) & (counts == counts.round())
         rule = f"{source} must list each row's possible actions, or count them"
-        record(
-            batch, Fault("bad_available", rule, np.flatnonzero(~fits & ~absent(given)), "available", way_out)
-        )
+        record(batch, Fault("bad_available", rule, np.flatnonzero(~fits & ~absent(given)), "available"))
         return pl.Series("available", np.where(fits, counts, 1).astype(np.int64)).scatter(
             np.flatnonzero(absent(given)), None
         )
@@ -259,7 +267,7 @@ def _available_actions(batch: Batch, record: Record) -> pl.Series:
     rule = f"the action must be among those in {source}"
     record(
         batch,
-        Fault("action_not_available", rule, np.flatnonzero(known & (listed == 0)), "available", way_out),
+        Fault("action_not_available", rule, np.flatnonzero(known & (listed == 0)), "available"),
     )
     rule = f"{source} must list each action once"
     twice = np.flatnonzero(known & (lists.list.n_unique().fill_null(0).to_numpy() < sizes))

@@ -42,6 +42,7 @@ class Role(NamedTuple):
     allowed_as_density: Allowed | None = None
     several: bool = False  # it may take several columns
     per_episode: bool = False  # all rows of an episode hold one value
+    optional: bool = False  # a column may bear its name by chance, so messages offer `none`
     fills: str | None = None  # the role that it is another way to give
 
 
@@ -79,18 +80,23 @@ ROLES = {
         Allowed(-math.inf, ROUNDING, "at most 0"),
         Allowed(-math.inf, _LARGEST, "below infinity"),
     ),
-    "sample_weight": Role("number", "sample_weight sampling_weight", allowed=POSITIVE, per_episode=True),
+    "sample_weight": Role(
+        "number", "sample_weight sampling_weight", allowed=POSITIVE, per_episode=True, optional=True
+    ),
     "terminated": Role("flag", "terminated terminateds terminations terminals is_terminal next.terminated"),
     "truncated": Role("flag", "truncated truncateds truncations timeouts TimeLimit.truncated next.truncated"),
-    "step": Role("time", "step t timestep frame_index"),
+    "step": Role("time", "step t timestep"),
     "time": Role("time", "timestamp sequence_number"),
     "episode": Role("id", "episode episode_id eps_id mdp_id episode_index trajectory_id", several=True),
     "state": Role("label", "state obs observation observations observation.state", "states", several=True),
     "action": Role("label", "action actions"),
-    "target_action": Role("label", "target_action", "target_action"),
-    "available": Role("label", "available", "available"),
+    "target_action": Role("label", "target_action", "target_action", optional=True),
+    "available": Role("label", "available", "available", optional=True),
     "unit": Role(
-        "id", "unit user user_id customer_id visitor_id account_id patient_id subject_id", per_episode=True
+        "id",
+        "unit user user_id customer_id visitor_id account_id patient_id subject_id",
+        per_episode=True,
+        optional=True,
     ),
 }
 NAMES = {name: role.names.split() for name, role in ROLES.items()}
@@ -105,13 +111,19 @@ _RIVALS = (
     ("target_prob", "target_logp", "target_action"),
 )
 _NO_USE_WITH = {"bandit": ("episode", "step", "time", *FLAGS), "estimate_behavior": _RIVALS[2]}
-# A name that is made of these words alone speaks of where episodes end or start.
-_FILLER = "is|was|has|not?|non|next|new|infos?|env|ep|episodes?|traj|trajectory|game|steps?|of|flag|mask|hit"
-_END = (
-    "dones?|terminals?|terminat(ed?s?|ions?)|trunc(ated?s?|ations?)?|timed?(outs?|up|limit)|max(steps|len)|"
-    "(horizon|limit|goal)(reached|hit)|end(s|ed)?|over|finish(ed)?|last|final|first|starts?|resets?|absorbing"
+# Names of flags that mark where episodes end or start, with `_` between their words. Ids mostly settle that,
+# so a log that has them is checked only against the plainest names.
+_LIMIT = "timed?_?(outs?|up|limit)|max_(episode_)?steps"
+_PLAINLY_ABOUT_ENDS = re.compile(
+    rf"((is|not?|next|infos?|env|episode|hit)_)*(dones?|termin(al|at)[a-z]*|trunc[a-z]*|{_LIMIT})(_[a-z]+)?|"
+    r"(is_)?(episode|game)_(end|over|start)[a-z]*|new_episode|is_last"
 )
-_ABOUT_ENDS = re.compile(f"({_FILLER})*(({_END})({_FILLER}|reached|exceeded)*)+|new(episode|ep)")
+_ABOUT_ENDS = re.compile(
+    rf"(.*_)?(dones?|termin(al|at)[a-z]*|trunc[a-z]*|{_LIMIT}|limit|episodes?|horizon|cut_?off|time_exceeded|"
+    r"out_of_time|game_over)(_.*)?|(is_)?(end(ed)?|eoe|expired|finished|final|first|last|start|stop|reset|masks?|"
+    r"absorbing)(_step)?"
+)
+_NOT_TRUE_AT_ENDS = re.compile(r"(.*_)?(no[nt]?|first|starts?|new|reset|masks?)(_.*)?")
 _NEXT_STATE = re.compile(r"(next|new)(s|state|obs|observation)s?|(s|state|obs|observation)(p|2|prime|next|')")
 
 
@@ -133,9 +145,19 @@ def _matching_any(names: Sequence[str], columns: Sequence[str]) -> list[str]:
     return [column for name in names for column in matching(name, columns)]
 
 
-def speaks_of_ends(name: str) -> bool:
+def _words(name: str) -> str:
+    """`info/TimeLimit.truncated` as `info_time_limit_truncated`."""
+    return "_".join(re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name[:100])).lower()
+
+
+def speaks_of_ends(name: str, has_ids: bool) -> bool:
     """Whether a flag of this name, such as `game_over`, would say where episodes end or start."""
-    return len(name) < 60 and bool(_ABOUT_ENDS.fullmatch(re.sub(r"[\W_]", "", folded(name))))
+    return bool((_PLAINLY_ABOUT_ENDS if has_ids else _ABOUT_ENDS).fullmatch(_words(name)))
+
+
+def true_at_ends(name: str) -> bool:
+    """Whether such a flag would be true on last rows, as `episode_start` and `not_done` would not."""
+    return not _NOT_TRUE_AT_ENDS.fullmatch(_words(name))
 
 
 @dataclass
@@ -183,11 +205,14 @@ class Roles:
     def _listing(self) -> str:
         return f"Columns: {listed(self.present, 60)}.{header_hint(self.present)}"
 
+    def how_to_ignore_flags(self) -> str:
+        ends = " ".join(option(role, self.columns.get(role, ["none"])[0]) for role in FLAGS)
+        return f"If it has no bearing on episodes, say so with {ends}."
+
     def require_episodes(self) -> None:
         """Refuse a log that nothing parts into episodes. `--bandit` is advised only where it may be right."""
         way_out = ", or use --bandit if each row is an episode"
-        if self.unused_flags:
-            flag = self.unused_flags[0]
+        if flag := next((n for n in self.unused_flags if speaks_of_ends(n, True) and true_at_ends(n)), None):
             way_out = f" or, if {flag} is true on each episode's last row, use {option('terminated', flag)}"
         elif following := [name for name in self.present if _NEXT_STATE.fullmatch(_joined(name))]:
             way_out = (
@@ -212,7 +237,11 @@ def find_roles(log: str, present: Sequence[str], reading: Reading) -> Roles:
         roles.named(roles.fields[0], "--state")
     if not settled.issuperset(FLAGS):
         used = {column for columns in roles.columns.values() for column in columns}
-        roles.unused_flags = [name for name in present if name not in used and speaks_of_ends(name)]
+        roles.unused_flags = [n for n in present if n not in used and speaks_of_ends(n, "episode" in roles)]
+    can_score = "behavior_prob" in roles or "behavior_logp" in roles or reading.get("estimate_behavior")
+    if "target_action" not in given and not can_score:
+        roles.columns.pop("target_action", None)
+        roles.twins.pop("target_action", None)
     return roles
 
 
@@ -274,6 +303,8 @@ def _recognise(roles: Roles, open_roles: list[str]) -> None:
         if role == "time" and "step" in roles:
             continue
         found = (role in NAMES[role] and matching(role, free)) or _matching_any(NAMES[role], free)
+        if ROLES[role].optional and role != "unit":
+            found = [column for column in found if column not in roles.columns.get("state", ())]
         if role in FLAGS and not found and either_end:
             found = [either_end.pop(0)]
         if found:

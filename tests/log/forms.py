@@ -119,7 +119,7 @@ ANY_ORDER = {
         LOG.with_columns(LAST.alias("next.done")).rename(
             {
                 "episode": "episode_index",
-                "step": "frame_index",
+                "step": "timestamp",
                 "state": "observation.state",
                 "reward": "next.reward",
             }

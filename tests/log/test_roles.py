@@ -64,6 +64,38 @@ def test_flags_that_show_reused_ids_are_refused_and_others_are_harmless(name, fl
     assert f"{name} seems to mark" in refusal(log.drop("step").with_columns(episode // 5))
 
 
+@pytest.mark.parametrize(
+    "name", ["out_of_time", "episodeComplete", "terminated_early", "real_done", "cut_off"]
+)
+def test_with_no_ids_any_flag_that_may_be_an_end_must_fit(name):
+    assert f"--truncated {name}" in refusal(NO_IDS.rename({"truncated": name}))
+
+
+@pytest.mark.parametrize(
+    "flag", [pl.struct("truncated").alias("info"), pl.concat_list("truncated").alias("time_up")]
+)
+def test_a_flag_inside_a_column_is_not_passed_over(flag):
+    assert "Make it a plain column" in refusal(NO_IDS.with_columns(flag).drop("truncated"))
+    assert_right(NO_IDS.with_columns(flag))
+
+
+def test_a_flag_of_first_rows_is_never_advised_as_an_end():
+    log = NO_IDS.with_columns(is_first=LOG["step"] == 0).drop("truncated")
+    assert "add a column of episode ids" in refusal(log)
+
+
+def test_beside_ids_columns_that_merely_bear_such_names_are_harmless():
+    names = ["first", "last", "finished", "timeout", "limit_hit"]
+    log = LOG.with_columns(done=LAST, timeouts=step, **dict.fromkeys(names, step % 2 == 0))
+    assert_right(log)
+    assert (
+        mclog.estimate(
+            log.drop("behavior_prob", "target_prob").with_columns(target_action=pl.lit("buy"))
+        ).target
+        is None
+    )
+
+
 def test_an_end_of_either_kind_is_a_time_limit_only_where_nothing_terminated():
     read = batch(pl.DataFrame({"reward": [1, 2], "terminals": [1, 0], "episode_terminals": [1, 1]}))
     assert read.flagged("truncated").tolist() == [False, True]
@@ -99,6 +131,14 @@ def test_a_unit_has_one_key_however_it_is_stored():
     assert named[0] == named[2] != named[1]
 
 
+@pytest.mark.parametrize("dtype", [pl.Int64, pl.Float64, pl.String])
+def test_an_episode_with_no_known_unit_is_its_own(dtype):
+    log = pl.DataFrame({"episode": [0, 0, 1, 2, 2, 3], "reward": 1, "user": [None, 1, None, None, None, 1]})
+    units = batch(log.cast({"user": dtype})).units
+    assert units[0] == units[3] == 1
+    assert len(set(units)) == 3
+
+
 def test_where_a_unit_is_recognised():
     log = WORKED.with_columns(user=episode // 2)
     assert batch(log, episode="user,episode").units.tolist() == [0, 1, 1]
@@ -116,11 +156,11 @@ def test_a_sample_weight_is_one_number_an_episode():
     ("columns", "words"),
     [
         ({"user": step}, "must not change within an episode.*--unit none"),
-        ({"user": pl.when(episode > 1).then(1)}, "user must not be null.*--unit none"),
         ({"user": 1, "account_id": 2}, "Choose one with --unit"),
         ({"sample_weight": step + 1}, "must not change within an episode.*--sample-weight none"),
-        ({"sample_weight": episode - 1}, "must be finite and above 0"),
+        ({"sample_weight": episode - 1}, "must be finite and above 0.*--sample-weight none"),
         ({"sample_weight": math.inf}, "must be finite and above 0"),
+        ({"available": 50}, "only 2 actions.*--available available.*--available none"),
         ({"available": 0}, "or count them"),
         ({"available": True}, "--available none"),
         ({"available": ["go"]}, "must be among those in available"),
@@ -205,9 +245,15 @@ def test_a_constant_probability(tmp_path, tiny_batches):
     ],
 )
 def test_available_actions_take_the_type_of_the_actions(actions, available, expected):
-    log = pl.DataFrame({"action": actions, "reward": 1, "available": available})
-    assert batch(log, Needs(available=True), bandit=True).frame["available"].to_list() == expected
-    assert batch(log[1:], Needs(available=True), bandit=True).frame["available"].to_list() == expected[1:]
+    log = pl.DataFrame({"action": actions, "reward": 1, "offer": available})
+    assert (
+        batch(log, Needs(available=True), bandit=True, available="offer").frame["available"].to_list()
+        == expected
+    )
+    assert (
+        batch(log[1:], Needs(available=True), bandit=True, available="offer").frame["available"].to_list()
+        == expected[1:]
+    )
 
 
 @pytest.mark.parametrize(
@@ -222,7 +268,7 @@ def test_a_target_s_action_can_be_compared_with_the_logged_one(actions, own):
 
 @pytest.mark.parametrize("own", [0.5, "left"])
 def test_a_target_s_action_of_another_kind_is_refused(own):
-    log = pl.DataFrame({"action": [0, 1], "reward": 1, "target_action": own})
+    log = pl.DataFrame({"action": [0, 1], "reward": 1, "pscore": 0.5, "target_action": own})
     assert "actions of the log's type" in refusal(log, Needs(target_action=True), bandit=True)
 
 

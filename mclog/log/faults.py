@@ -119,7 +119,10 @@ def order_faults(batch: Batch, closing: Ints) -> Iterator[Fault]:
     if layout.flags:
         ends = np.logical_or.reduce([frame[flag].fill_null(False).to_numpy() for flag in layout.flags])
         rule = f"no row may come after an episode's end ({', '.join(layout.roles[f] for f in layout.flags)})"
-        way_out = "If ids are reused, give each episode its own."
+        way_out = (
+            "If ids are reused, give each episode its own. If a flag is about something else, leave its role "
+            f"empty, as in {option(layout.flags[-1], 'none')}."
+        )
         ends[closing - 1] = False
         repeats.append(Fault("row_after_end", rule, _following(batch, ends[:-1]), None, way_out))
     reused = np.empty(0, np.int64)

@@ -264,6 +264,8 @@ def _available_actions(batch: Batch, record: Record) -> pl.Series:
     )
     listed = np.bincount(rows[items.eq_missing(logged.gather(rows)).to_numpy()], minlength=batch.steps)
     known = ~absent(lists) & ~absent_actions(logged)
+    rule = f"{source} must list actions of the log's type, {logged.dtype}"
+    record(batch, Fault("bad_available", rule, np.flatnonzero(absent(lists) & ~absent(given)), "available"))
     rule = f"the action must be among those in {source}"
     record(
         batch,
@@ -272,7 +274,7 @@ def _available_actions(batch: Batch, record: Record) -> pl.Series:
     rule = f"{source} must list each action once"
     twice = np.flatnonzero(known & (lists.list.n_unique().fill_null(0).to_numpy() < sizes))
     record(batch, Fault("bad_available", rule, twice, "available", "Write a mask as true and false."))
-    return lists
+    return lists.list.drop_nulls() if items.has_nulls() and not absent(given).any() else lists
 
 
 def _lists_of_actions(given: pl.Series, dtype: pl.DataType) -> pl.Series:

@@ -266,6 +266,11 @@ def test_a_target_s_action_can_be_compared_with_the_logged_one(actions, own):
     assert (frame["action"] == frame["target_action"]).to_list() == [True, False]
 
 
+def test_available_actions_of_another_kind_are_refused():
+    log = LOG.with_columns(available=pl.lit("yes"))
+    assert "must list actions of the log's type" in refusal(log, Needs(available=True))
+
+
 @pytest.mark.parametrize("own", [0.5, "left"])
 def test_a_target_s_action_of_another_kind_is_refused(own):
     log = pl.DataFrame({"action": [0, 1], "reward": 1, "pscore": 0.5, "target_action": own})

@@ -59,6 +59,22 @@ def samples(log, gamma=1.0, every=False):
     return policy, by_state, by_pair, per_decision
 
 
+def with_baseline(log, gamma=1.0):
+    """`per_decision_baseline`, for episodes that vary in length and have no time limit."""
+    gamma, episodes = Fraction(gamma), []
+    for rows in episodes_of(log):
+        rewards, steps, w = [gamma**t * Fraction(row["reward"]) for t, row in enumerate(rows)], [], 1
+        for t, row in enumerate(rows):
+            before, w = w, w * Fraction(row["target_prob"]) / Fraction(row["behavior_prob"])
+            steps.append((w - before, sum(rewards[t:]), sum(gamma**k for k in range(t)), gamma**t))
+        episodes.append(steps)
+    steps = [step for episode in episodes for step in episode]
+    a = sum(episode[0][1] for episode in episodes) / len(episodes)
+    b = sum(a - g for _, g, _, _ in steps) / sum(h for _, _, h, _ in steps)
+    gain = sum(change * (g - a + b * h) for change, g, h, _ in steps)
+    return float(a + gain / (len(episodes) + sum(change * discount for change, _, _, discount in steps)))
+
+
 def estimates(pairs):
     n, total, product = len(pairs), sum(w for w, _ in pairs), sum(w * g for w, g in pairs)
     return {

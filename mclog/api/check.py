@@ -185,7 +185,8 @@ def _target(evaluation: Evaluation, number: int) -> TargetCheck:
     size, mean = float(effective_size(cells)[0]), finite(mean_weight(cells)[0])
     zero = float(1 - bins.size.sum() / episodes)
     codes, covered = log.sample.codes, None
-    if log.target_probs and (probs := log.target_probs.by_pair(number, codes)) is not None:
+    probs = log.target_probs.by_pair(number, codes) if log.target_probs else None
+    if probs is not None and "visits" in evaluation.sums:
         visits = evaluation.sums["visits"]
         visited = (
             visits.states.cells["visits"][: codes.state_count],

@@ -29,7 +29,7 @@ from mclog.policies.specs import TargetSpec, choose_targets, named_columns, with
 from mclog.results.frames import nullable
 from mclog.results.page import charts_module
 from mclog.results.report import Provenance, Report
-from mclog.stats.intervals import value_interval
+from mclog.stats.intervals import cell_interval
 from mclog.stats.moments import WeightedMoments, merge_cells, ordinary, weighted
 
 # A shell's pattern may stand for thousands of files.
@@ -148,7 +148,7 @@ def _cumulative(stretches: WeightedMoments) -> WeightedMoments:
 def _settling(evaluation: Evaluation) -> pl.DataFrame:
     stretches, log, frames = evaluation.sums["profile"].stretches, evaluation.log, []
     for target, cells in zip([*range(len(stretches) - 1), None], map(_cumulative, stretches), strict=True):
-        low, high = value_interval(cells, log.bounds, log.level, off_policy=target is not None)
+        low, high = cell_interval(cells, log.bounds, log.level, off_policy=target is not None)
         if target in log.refuted:
             low = high = np.full(len(cells), np.nan)
         columns = {"weighted": weighted(cells), "ordinary": ordinary(cells), "ci_low": low, "ci_high": high}

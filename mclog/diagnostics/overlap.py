@@ -1,6 +1,7 @@
 """Overlap: where a target wants actions that the log lacks, or seldom has."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -28,15 +29,29 @@ def _extend(ranges: Floats, pairs: Ints, probs: Floats) -> None:
         ranges[pairs[t], 1] = max(ranges[pairs[t], 1], 1 - probs[t])
 
 
+@kernel
+def _count(logged: Floats, pairs: Ints, probs: Floats) -> None:
+    for t in range(len(pairs)):
+        logged[pairs[t], 0] += 1
+        logged[pairs[t], 1] += probs[t]
+
+
 class TargetProbs:
-    """For each target and pair: the highest π, 1 − the lowest, and 1 if the logging policy is kept."""
+    """For each target and pair: the highest π, 1 − the lowest, and 1 if the logging policy is kept.
+
+    `logged` has each pair's rows, and the sum of their b.
+    """
 
     def __init__(self, targets: int) -> None:
         self.ranges = [np.zeros((0, 3)) for _ in range(targets)]
+        self.logged = np.zeros((0, 2))
 
     def update(self, episodes: Episodes) -> None:
+        pairs = episodes.pairs
+        self.logged = grown(self.logged, episodes.codes.pairs.count)
+        _count(self.logged, pairs, read_only(episodes.behavior_probs.probabilities()))
         for target, ranges in enumerate(self.ranges):
-            pairs, probs = episodes.pairs, episodes.weights(target).probs
+            probs = episodes.weights(target).probs
             self.ranges[target] = ranges = grown(ranges, episodes.codes.pairs.count)
             _extend(ranges, pairs, read_only(probs.probabilities()))
             if probs.keep is not None:
@@ -44,6 +59,8 @@ class TargetProbs:
 
     def merge(self, other: Self, recoding: Recoding) -> None:
         pairs = recoding.pairs
+        self.logged = grown(self.logged, int(pairs.max(initial=-1)) + 1)
+        self.logged[pairs] += other.logged[: len(pairs)]
         for target, theirs in enumerate(other.ranges):
             self.ranges[target] = ranges = grown(self.ranges[target], int(pairs.max(initial=-1)) + 1)
             ranges[pairs] = np.maximum(ranges[pairs], theirs[: len(pairs)])
@@ -62,24 +79,49 @@ class TargetProbs:
         probs, varies, kept = self.of(target, codes)
         return None if varies.any() else np.where(kept, 1.0, probs)
 
+    def visits(self, codes: StateActionIndex) -> Floats:
+        """The rows of each state."""
+        rows = self.logged[: codes.pairs.count, 0]
+        return np.bincount(codes.state_of_pair, rows, codes.state_count).astype(float)
+
+    @np.errstate(all="ignore")
+    def unsupported(self, target: int, codes: StateActionIndex) -> Floats:
+        """For each state, the target's mass on actions that the logging policy never or hardly takes there.
+
+        A state with few rows lacks some actions by chance, which the weights allow for. Those have no more of
+        b than the logged ones leave over, nor much more than the pairs that were logged once (Good and
+        Turing). They excuse that much of the target's mass, times the largest ratio seen.
+        """
+        if (probs := self.by_pair(target, codes)) is None:
+            return np.zeros(codes.state_count)
+        states, (rows, total) = codes.state_of_pair, self.logged[: len(probs)].T
+        kept, by_state = self.of(target, codes)[2], partial(np.bincount, states, minlength=codes.state_count)
+        missed = np.clip(1 - by_state(total / rows), 0, (by_state(rows == 1) + 3) / self.visits(codes))
+        largest = (probs * rows / total)[~kept].max(initial=1)
+        excess = unlogged_mass(probs, codes) - np.fmax(largest * missed, 0)
+        return np.where(excess > 1e-6, excess, 0.0)
+
+    def hazard(self, target: int, codes: StateActionIndex) -> float:
+        """The mean of that over the log's rows."""
+        return float(np.average(self.unsupported(target, codes), weights=self.visits(codes)))
+
+    def notes(self, target: int, codes: StateActionIndex, name: str, held_out: bool) -> Iterator[Note]:
+        if (probs := self.by_pair(target, codes)) is None or not (mass := unlogged_mass(probs, codes)).any():
+            return
+        visits, where = self.visits(codes), ""
+        share = f"{100 * (mass @ visits) / visits.sum():.2g}".replace("1e+02", "100") + "% of its choices"
+        if codes.states.count:
+            worst = codes.state_labels(np.array([np.argmax(mass * visits)])).row(0, named=True)
+            where = f", in {counted(int((mass > 0).sum()), 'state')} (most: {shown(worst)})"
+        lack = "that the held-out episodes lack" if held_out else "that were never logged"
+        subject = "The target" if name == "the target" else name
+        yield Note("unlogged_actions", f"{subject} takes actions {lack}: {share}{where}.")
+
 
 def unlogged_mass(probs: Floats, codes: StateActionIndex) -> Floats:
     """For each state, the probability that those of its logged pairs leave over."""
     mass = 1 - np.bincount(codes.state_of_pair, probs, codes.state_count)
     return np.where(mass > 0.005, mass, 0.0)  # less may be rounding
-
-
-def unlogged_notes(probs: Floats, codes: StateActionIndex, visits: Ints, *, held_out: bool) -> Iterator[Note]:
-    """`visits` are those of each state."""
-    if not (mass := unlogged_mass(probs, codes)).any():
-        return
-    share = f"{100 * (mass @ visits) / visits.sum():.2g}".replace("1e+02", "100") + "% of its choices"
-    where = ""
-    if codes.states.count:
-        worst = codes.state_labels(np.array([(mass * visits).argmax()])).row(0, named=True)
-        where = f", in {counted(int((mass > 0).sum()), 'state')} (most: {shown(worst)})"
-    lack = "that the held-out episodes lack" if held_out else "that were never logged"
-    yield Note("unlogged_actions", f"The target takes actions {lack}: {share}{where}.")
 
 
 def coverage(

@@ -4,16 +4,21 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from mclog.diagnostics import notes as stock
-from mclog.diagnostics.overlap import unlogged_notes
-from mclog.estimators.base import BEHAVIOR
+from mclog.estimators.base import BEHAVIOR, ScoredLog
 from mclog.estimators.evaluate import Evaluation
-from mclog.estimators.value_tables import ValueTables
+from mclog.estimators.importance_sampling import Auto
+from mclog.estimators.truncation import uncut_tables
+from mclog.estimators.value_tables import ValueTables, Visits
 from mclog.log.codes import similar_labels
 from mclog.results.comparison import LOGGING_POLICY, Candidate, Comparison
 from mclog.results.estimate import Estimate
-from mclog.results.values import Note, Outcome, RewardValues, TargetValue, finite
+from mclog.results.values import Note, Outcome, RewardValues, TargetValue, Value, finite
+from mclog.stats.intervals import detectable, doubt, growth_needed, sequential_level
 from mclog.stats.moments import effective_size, mean_weight, ordinary, weighted
+from mclog.stats.return_bounds import INFINITE_TAIL
 from mclog.wording import counted, listed
 
 # An interval is wide at so many times the logging policy's, and states repeat at so many rows a pair.
@@ -23,22 +28,26 @@ WIDE, REPEATS = 4, 5
 def estimate_result(evaluation: Evaluation, tables_wanted: bool | None) -> Estimate:
     """Of the first target."""
     log, sums = evaluation.log, evaluation.sums
-    notes = list(_target_notes(evaluation, 0, "the target")) if log.targets else []
+    notes = list(_target_notes(evaluation, {0: "the target"})) if log.targets else []
     tables, weighted_parts = None, []
     if "visits" in sums:
-        tables = sums["visits"].tables(log.sample.codes, log.bounds, log.level)
-        notes += _unlogged_notes(evaluation, tables)
+        tables = _weighted_tables(sums["visits"], log)
         if (own := evaluation.headline.tables(tables)) is None:
             weighted_parts.append("the tables")
-        tables = (own or tables).without_intervals() if 0 in log.refuted else own or tables
+        if log.extremes.longest_truncated and log.extremes.longest > 1 and evaluation.estimator != "model":
+            notes.append(stock.truncated_tables(log.sample.gamma))
+        tables = (own or tables).without_intervals() if log.units or 0 in log.refuted else own or tables
     if evaluation.plan.rare and tables_wanted is None:
         notes.append(stock.TABLES_SKIPPED[evaluation.plan.rare])
-    weighted_parts += ["the segments"] * ("segments" in sums and evaluation.estimator != "weighted")
+    default = Auto().fit(evaluation.returns, log).chosen
+    weighted_parts += ["the segments"] * (
+        "segments" in sums and bool(log.targets) and evaluation.estimator != default
+    )
     if weighted_parts:
-        notes.append(
-            Note("weighted_tables", f"Weighted importance sampling gives {' and '.join(weighted_parts)}.")
-        )
-    if (interval := evaluation.settings.interval) != "default" and (tables or "segments" in sums):
+        notes.append(Note("weighted_tables", f"The default estimator gives {' and '.join(weighted_parts)}."))
+    if (interval := evaluation.settings.interval) in ("bound", "bootstrap") and (
+        tables or "segments" in sums
+    ):
         message = (
             f"--interval {interval} is for the policies' values, and not for the tables or the segments."
         )
@@ -50,6 +59,20 @@ def estimate_result(evaluation: Evaluation, tables_wanted: bool | None) -> Estim
         states=states,
         actions=actions,
     )
+
+
+def _weighted_tables(visits: Visits, log: ScoredLog) -> ValueTables:
+    codes = log.sample.codes
+    here, later = np.zeros(codes.state_count), 0.0
+    if visits.off_policy and log.target_probs:
+        here = log.target_probs.unsupported(0, codes)
+        later = float(log.paired.unlogged(0)[0]) * (log.extremes.longest > 1)
+
+    def tabulate(visits: Visits) -> ValueTables:
+        return visits.tables(codes, log.bounds, log.single_look(log.level), here, later)
+
+    is_cut = log.extremes.truncated and log.extremes.longest > 1 and 0 < log.sample.gamma < 1
+    return uncut_tables(visits, tabulate, log) if is_cut else tabulate(visits)
 
 
 def comparison_result(evaluation: Evaluation) -> Comparison:
@@ -68,13 +91,13 @@ def comparison_result(evaluation: Evaluation) -> Comparison:
         Candidate(
             **vars(_target(evaluation, policy, level)),
             name=names[policy],
-            rank=rank,
+            rank=rank if math.isfinite(evaluation.point(policy)) else None,
             shortfall=shortfalls.get(policy),
         )
         for rank, policy in enumerate(ranked, 1)
         if policy != BEHAVIOR
     ]
-    notes = [note for p in ranked if p != BEHAVIOR for note in _target_notes(evaluation, p, names[p])]
+    notes = list(_target_notes(evaluation, {p: names[p] for p in ranked if p != BEHAVIOR}))
     return Comparison(
         **_shared_fields(evaluation, notes, level, list(names.values())[1:]),
         targets=targets,
@@ -89,7 +112,7 @@ def _target(evaluation: Evaluation, target: int, paired_level: float) -> TargetV
     always = {
         "ordinary": ordinary(cells)[0],
         "weighted": weighted(cells)[0],
-        "per_decision": evaluation.returns.per_decision[target] / evaluation.log.extremes.episodes,
+        "per_decision": evaluation.returns.per_decision[target] / evaluation.log.paired.mass[0],
     }
     asked = {name: fit.value(target) if fit else math.nan for name, fit in evaluation.fits.items()}
     return TargetValue(
@@ -100,7 +123,27 @@ def _target(evaluation: Evaluation, target: int, paired_level: float) -> TargetV
         ess=float(effective_size(cells)[0]),
         mean_weight=finite(mean_weight(cells)[0]),
         estimates={name: finite(value) for name, value in (always | asked).items()},
+        **_sensitivity(evaluation, target, difference, paired_level),
     )
+
+
+def _sensitivity(evaluation: Evaluation, target: int, difference: Value, level: float) -> dict[str, Any]:
+    """The difference that this log could show, and the size of log that would show the one asked for."""
+    log, detect, needed = evaluation.log, evaluation.settings.detect, None
+    if not difference.width:
+        return {"detectable": None, "episodes_needed": None}
+    margin, now, episodes = difference.width / 2, log.single_look(level), log.extremes.episodes
+    error = float(np.fmin(log.paired.errors(target, BEHAVIOR).error[0], np.inf))
+    # No size of log shows what its unlogged actions earn.
+    evidence = log.paired.evidence(target)
+    blind = float(np.nan_to_num(evidence.unlogged * doubt(evidence, log.bounds).reach.mean()).sum())
+    is_asked = detect and not (log.sample.reward and not detect.relative)
+    if detect and is_asked and (wanted := abs(detect.given(evaluation.point(BEHAVIOR))) - blind) > 0:
+        needed = episodes
+        for _ in range(4):  # a sequential level depends on the size of log
+            later = sequential_level(level, needed) if log.sequential else level
+            needed = math.ceil(episodes * growth_needed(wanted, max(margin - blind, 0), error, now, later))
+    return {"detectable": detectable(margin, error, now), "episodes_needed": needed}
 
 
 def _shared_fields(
@@ -158,8 +201,7 @@ def _reward_notes(evaluation: Evaluation) -> Iterator[Note]:
     """What holds for a further reward alone."""
     for other in evaluation.others:
         notes = [note for note in other.fit_notes if note not in evaluation.fit_notes]
-        if other.value(BEHAVIOR).width is None:
-            notes.append(Note("unknown_interval", "No interval can be known: every return is the same."))
+        notes += _return_notes(other)
         yield from (Note(note.code, f"{other.reward}: {note.message}") for note in notes)
 
 
@@ -187,6 +229,8 @@ def _log_notes(evaluation: Evaluation) -> Iterator[Note]:
             "unfinished_episodes",
             f"Unfinished episodes are {fate}: {census.unfinished:,} of {census.episodes:,}.",
         )
+    if log.extremes.truncated == log.extremes.episodes and log.extremes.longest > 1:
+        yield stock.ALL_TRUNCATED
     if evaluation.intake.layout.roles.closing_flag and census.closing_rows:
         rows = counted(census.closing_rows, "row")
         yield Note("closing_rows", f"Rows that close an episode hold no decision, and are left out: {rows}.")
@@ -199,41 +243,66 @@ def _log_notes(evaluation: Evaluation) -> Iterator[Note]:
     if log.targets:
         yield from evaluation.tests[-1].notes
     yield from evaluation.fit_notes
-    if not log.targets and [each.name for each in settings.estimators] not in ([], ["weighted"]):
+    if not log.targets and [each.name for each in settings.estimators] not in ([], ["auto"], ["weighted"]):
         yield stock.NO_TARGET
     if log.targets and settings.interval == "bootstrap":
         yield stock.BOOTSTRAP
     if "risk" in sums:
         yield from sums["risk"].notes(log)
-    if evaluation.value(BEHAVIOR).width is None:
-        yield stock.unknown_interval(log.extremes.episodes)
+    if log.units:
+        yield from stock.unit_notes(log.sample.view.log.roles["unit"], log.units, tables="visits" in sums)
+    yield from _return_notes(evaluation)
     if "segments" in sums and sums["segments"].varies:
         by = listed(sums["segments"].names.values())
         message = f"{by} changes within some episodes. Each counts under its first row's value."
         yield Note("segment_varies", message)
 
 
-def _target_notes(evaluation: Evaluation, target: int, name: str) -> Iterator[Note]:
-    cells, refuted = evaluation.log.moments[target], target in evaluation.log.refuted
-    if evaluation.headline.uses_weights:
-        yield from stock.weight_notes(cells, name, refuted=refuted)
-    is_open = evaluation.value(target).width is None and evaluation.value(BEHAVIOR).width is not None
-    if is_open and not refuted and (cells["w"][0] or not evaluation.headline.uses_weights):
-        yield stock.open_interval(name)
-
-
-def _unlogged_notes(evaluation: Evaluation, tables: ValueTables) -> Iterator[Note]:
+def _return_notes(evaluation: Evaluation) -> Iterator[Note]:
+    """Why even the logging policy's interval is open or unknown."""
     log = evaluation.log
-    if log.target_probs and (probs := log.target_probs.by_pair(0, tables.codes)) is not None:
-        visits = tables.state_rows["visits"].to_numpy()
-        yield from unlogged_notes(probs, tables.codes, visits, held_out=log.held_out)
+    heavy = [
+        side
+        for side, shape in zip(("lower", "upper"), log.bounds.shapes, strict=True)
+        if shape >= INFINITE_TAIL
+    ]
+    if evaluation.value(BEHAVIOR).width is None and log.units != 1:
+        yield from map(stock.heavy_tail, heavy) if heavy else [stock.unknown_interval(log.extremes.episodes)]
+
+
+def _target_notes(evaluation: Evaluation, names: Mapping[int, str]) -> Iterator[Note]:
+    """Of these targets. Those with no value share one note."""
+    log, weighs, groundless = evaluation.log, evaluation.headline.uses_weights, {}
+    for target, name in names.items():
+        support, refuted = evaluation.support(target), target in log.refuted
+        if evaluation.groundless(target) and support.size[0] and not refuted:
+            groundless[name] = support
+            continue
+        unlogged = (
+            list(log.target_probs.notes(target, log.sample.codes, name, log.held_out))
+            if log.target_probs
+            else []
+        )
+        if weighs:
+            errors = log.paired.evidence(target).errors
+            lacking = errors.deficit[0] > max(3.5 * errors.weight_variance[0] ** 0.5, 0.02) and not unlogged
+            yield from stock.weight_notes(support, name, lacking=lacking, refuted=refuted)
+        logged, value = log.moments[BEHAVIOR][0], evaluation.point(target)
+        if max(logged["low"] - value, value - logged["high"]) > 1e-9 * abs(value):
+            yield stock.outside_range(name, value, logged["low"], logged["high"])
+        is_open = evaluation.value(target).width is None and evaluation.value(BEHAVIOR).width is not None
+        if is_open and not refuted and (support.size[0] or not weighs):
+            yield stock.open_interval(name)
+        yield from unlogged
+    if groundless:
+        yield stock.no_value(groundless)
 
 
 def _model_suggestion(evaluation: Evaluation) -> Iterator[Note]:
     """Where weights have spoiled an interval, and states repeat enough to count a model."""
     log, codes, usual = evaluation.log, evaluation.log.sample.codes, evaluation.value(BEHAVIOR).width
     repeat = codes.states.count and 0 < REPEATS * codes.pairs.count <= log.extremes.steps
-    asked = evaluation.plan.counts_model or evaluation.settings.interval != "default"
+    asked = evaluation.plan.counts_model or evaluation.settings.interval in ("bound", "bootstrap")
     if repeat and usual and log.extremes.longest > 1 and not asked:
         widths = [evaluation.value(target).width for target in log.targets if target not in log.refuted]
         if any(width is None or width > WIDE * usual for width in widths):

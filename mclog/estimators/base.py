@@ -10,11 +10,12 @@ from mclog.estimators.value_tables import ValueTables
 from mclog.log.episodes import Accumulator
 from mclog.log.sample import Sample
 from mclog.results.values import Note
+from mclog.stats.intervals import sequential_level
 from mclog.stats.moments import WeightedMoments
+from mclog.stats.paired import BEHAVIOR as BEHAVIOR
+from mclog.stats.paired import Paired, Support
 from mclog.stats.return_bounds import ReturnBounds, RewardExtremes
 
-# Targets are numbered from 0. This is the logging policy's number.
-BEHAVIOR = -1
 # The ends of an interval. An open end is infinite, and an unknown one is NaN.
 Ends = tuple[float, float]
 
@@ -26,9 +27,10 @@ class ScoredLog:
     sample: Sample
     names: Sequence[str]  # of the targets, as messages give them
     level: float
-    moments: Mapping[Any, WeightedMoments]  # of (ρ₀, G₀), by the policy's number
+    sequential: bool  # intervals must hold however often the log is looked at
+    paired: Paired  # the default estimates and intervals
+    units: int | None  # about how many there are, if some have several episodes
     extremes: RewardExtremes
-    bounds: ReturnBounds
     refuted: frozenset[int]  # the targets whose weights cannot come from true probabilities
     target_probs: TargetProbs | None  # None unless states and actions repeat
     held_out: bool  # only the episodes that no target was learned from are scored
@@ -36,6 +38,19 @@ class ScoredLog:
     @property
     def targets(self) -> range:
         return range(len(self.names))
+
+    @property
+    def moments(self) -> Mapping[int, WeightedMoments]:
+        """Of (ρ₀, G₀), by the policy's number."""
+        return self.paired.cells
+
+    @property
+    def bounds(self) -> ReturnBounds:
+        return self.paired.bounds
+
+    def single_look(self, level: float) -> float:
+        """The level of one look at the log that gives this level over all of them."""
+        return sequential_level(level, self.extremes.episodes) if self.sequential else level
 
 
 class Fit:
@@ -47,6 +62,7 @@ class Fit:
     notes: Sequence[Note] = ()
     objections: Sequence[Note] = ()
     uses_weights = True
+    chosen: str | None = None  # the estimator's name, if it was chosen from several
 
     def value(self, target: int) -> float:
         """The value of the target with this number, or NaN if the log does not give one."""
@@ -57,6 +73,10 @@ class Fit:
 
         None stands for the default interval. Either is stretched if need be, to hold the estimate.
         """
+        return None
+
+    def support(self, target: int) -> Support | None:
+        """What the value rests on, if not on the per-decision weights of the default."""
         return None
 
     def tables(self, weighted: ValueTables) -> ValueTables | None:

@@ -12,14 +12,14 @@ from typing import Any, Protocol, Self
 import numpy as np
 
 from mclog.compiled import Floats, Ints
-from mclog.estimators.base import BEHAVIOR, Fit, ScoredLog
+from mclog.estimators.base import Fit, ScoredLog
 from mclog.estimators.counted_model import CountedModel, SortedIndex, TransitionCounts
 from mclog.estimators.per_decision import PerDecisionFit, PerDecisionSums
 from mclog.log.codes import Recoding
 from mclog.log.episodes import Episodes
 from mclog.mdp.tabular import PolicyInModel
 from mclog.results.values import Note
-from mclog.stats.intervals import value_interval
+from mclog.stats.intervals import cell_interval
 from mclog.stats.moments import add_samples, empty_cells
 from mclog.stats.return_bounds import UNBOUNDED
 from mclog.stats.steps import corrections, stage_of, step_numbers
@@ -135,21 +135,21 @@ class CorrectionSums(PerDecisionSums):
         return corrections(episodes.reward, q, v, episodes.offsets, episodes.gamma), v[firsts]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"steps": self.steps, "cells": self.cells}
+        return {"steps": self.steps, "cells": self.cells, "paired": self.paired}
 
 
 class DoublyRobustFit(PerDecisionFit):
     def mismatched(self, target: int) -> bool:
         """Whether v is plainly not the target's mean of q, which biases the estimate."""
         gaps, starts = self.sums.cells["gap", target], self.sums.cells["start", target]
-        low, high = value_interval(gaps, UNBOUNDED, 0.9999, off_policy=False)
+        low, high = cell_interval(gaps, UNBOUNDED, 0.9999, off_policy=False)
         if gaps["low"][0] == gaps["high"][0]:
             low = high = gaps["low"]
         rounding = 1e-5 * max(abs(starts["low"][0]), abs(starts["high"][0])) * len(self.steps[target])
         return bool(low[0] > rounding or high[0] < -rounding)
 
-    def slack(self, policy: int) -> Floats:
-        return np.full(2, np.nan) if policy != BEHAVIOR and self.mismatched(policy) else super().slack(policy)
+    def trusted(self, target: int) -> bool:
+        return not self.mismatched(target) and super().trusted(target)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import numpy as np
 from mclog.diagnostics.propensity import PropensitySums, PropensityTest, test_propensities
 from mclog.errors import MclogError, UsageError
 from mclog.estimators.base import BEHAVIOR, Ends, Fit, NoModel, ScoredLog
-from mclog.estimators.importance_sampling import ReturnSums, WeightedFit, default_interval
+from mclog.estimators.importance_sampling import Auto, ReturnSums, WeightedFit, default_interval
 from mclog.estimators.other_intervals import bootstrap_interval
 from mclog.estimators.pass_plan import Extras as Extras
 from mclog.estimators.pass_plan import PassPlan, plan_pass
@@ -26,7 +26,7 @@ from mclog.policies.specs import TargetSpec
 from mclog.results.check import Finding
 from mclog.results.page import figure
 from mclog.results.values import Note, PolicyValue, Risk, Value, finite
-from mclog.stats.moments import weighted
+from mclog.stats.paired import Support
 from mclog.wording import counted, listed
 
 
@@ -64,7 +64,16 @@ class Evaluation:
         return next((test.problems for test in self.tests if test.problems), [])
 
     def point(self, policy: int) -> float:
-        return (WeightedFit(self.log) if policy == BEHAVIOR else self.headline).value(policy)
+        """The headline value, or NaN where it would rest on nothing."""
+        if policy == BEHAVIOR:
+            return WeightedFit(self.log).value(policy)
+        return np.nan if self.groundless(policy) else self.headline.value(policy)
+
+    def support(self, target: int) -> Support:
+        return self.headline.support(target) or self.log.paired.support(target)
+
+    def groundless(self, target: int) -> bool:
+        return self.headline.uses_weights and bool(self.support(target).groundless()[0])
 
     def estimate(self, policy: int, level: float, minus: int | None = None) -> Value:
         """A policy's value, or that less the value of `minus`, with its interval."""
@@ -73,7 +82,8 @@ class Evaluation:
         point = self.point(policy) - (0 if minus is None else self.point(minus))
         if self.log.refuted & {policy, minus}:
             return Value(finite(point), None, None)
-        own = policy != BEHAVIOR or self.settings.interval != "default"
+        own = policy != BEHAVIOR or self.settings.interval in ("bound", "bootstrap")
+        level = self.log.single_look(level)
         ends = self.own_interval(policy, level, minus) if own else None
         low, high = ends or default_interval(self.log, policy, level, minus)
         if not np.isnan(point):
@@ -105,24 +115,35 @@ def evaluate(log: Log, choices: Sequence[TargetSpec], settings: Settings, extras
         tests.append(test_propensities(sums["propensity"], behavior_column(log), sample.targets, skip=skip))
         refuted |= tests[-1].refuted
 
+    probs = sums.get("target_probs")
+    hazards = [probs.hazard(target, sample.codes) if probs else 0.0 for target in range(len(choices))]
+
     def of_reward(reward: str) -> Evaluation:
         returns, is_first = sums[OfReward(reward, "weighted")], reward == log.reward_names[0]
+        paired, units = returns.fit(settings.gamma, settings.return_range if is_first else None, hazards)
+        if units and settings.interval == "bound":
+            raise UsageError(
+                f"--interval bound needs independent episodes, and some share a {log.roles['unit']}. "
+                "Use the default interval, or if they are independent, --unit none."
+            )
         scored = ScoredLog(
             sample=replace(sample.finished(), reward=None if is_first else reward),
             names=["the target"] if len(choices) == 1 else [choice.name for choice in choices],
             level=settings.level,
-            moments=returns.moments.cells,
+            sequential=settings.interval == "sequential",
+            paired=paired,
+            units=units,
             extremes=returns.extremes,
-            bounds=returns.extremes.bounds(settings.gamma, settings.return_range if is_first else None),
             refuted=frozenset(refuted),
-            target_probs=sums.get("target_probs"),
+            target_probs=probs,
             held_out=is_held_out,
         )
         _refuse_returns_out_of_range(scored)
-        fits, notes = _fits(plan, sums, reward, scored)
+        default = Auto().fit(returns, scored)
+        fits, notes = _fits(plan, sums, reward, scored, str(default.chosen))
         name, headline = next(iter(fits.items()))
         if headline is None or headline.objections:
-            name, headline = "weighted", WeightedFit(scored)
+            name, headline = str(default.chosen), default
         answers = fits, name, headline, notes, _kind_of_interval(settings, sums, name, headline)
         evaluation = Evaluation(scored, settings, choices, plan, intake, tests, learned, reward, *answers)
         _refuse_weighty_unfinished(evaluation)
@@ -133,7 +154,7 @@ def evaluate(log: Log, choices: Sequence[TargetSpec], settings: Settings, extras
 
 
 def _fits(
-    plan: PassPlan, sums: Accumulators, reward: str, log: ScoredLog
+    plan: PassPlan, sums: Accumulators, reward: str, log: ScoredLog, default: str
 ) -> tuple[dict[str, Fit | None], list[Note]]:
     """Each estimator's fit, and their notes, each once. Those that unseat the first estimator say so."""
     fits: dict[str, Fit | None] = {}
@@ -142,7 +163,8 @@ def _fits(
         try:
             if each.name not in plan.owners:
                 raise NoModel(plan.untabular)
-            fits[each.name] = each.fit(sums[OfReward(reward, plan.owners[each.name])], log)
+            fit = each.fit(sums[OfReward(reward, plan.owners[each.name])], log)
+            fits[fit.chosen or each.name] = fit
         except NoModel as obstacle:
             fits[each.name] = None
             obstacles.setdefault(str(obstacle), []).append(each.name)
@@ -151,7 +173,7 @@ def _fits(
     ]
     unseating = first.objections if (first := next(iter(fits.values()))) else notes[:1]
     notes += [note for fit in fits.values() if fit for note in (*fit.objections, *fit.notes)]
-    instead = " The headline is weighted instead."
+    instead = f" The headline is {default} instead."
     return fits, [
         Note(note.code, note.message + instead * (note in unseating)) for note in dict.fromkeys(notes)
     ]
@@ -192,7 +214,7 @@ def _kind_of_interval(
 ) -> Callable[[int, float, int | None], Ends | None]:
     if settings.interval == "bound":
         return sums["bound"].interval
-    if settings.interval == "default":
+    if settings.interval != "bootstrap":
         return headline.interval
     if (values := headline.resampled()) is None:
         raise UsageError(f"--interval bootstrap does not refit {name}. Leave it out: {name} has its own.")
@@ -213,7 +235,7 @@ def _refuse_nothing_to_score(sample: Sample, intake: Intake[Accumulators]) -> No
 
 
 def _refuse_returns_out_of_range(log: ScoredLog) -> None:
-    (low, high, given, _), cell = log.bounds, log.moments[BEHAVIOR][0]
+    (low, high, given, *_), cell = log.bounds, log.moments[BEHAVIOR][0]
     slack = 1e-6 * max(abs(cell["low"]), abs(cell["high"]))  # float32 rewards do not add up exactly
     if given and (cell["low"] < low - slack or cell["high"] > high + slack):
         raise MclogError(
@@ -231,8 +253,9 @@ def _refuse_weighty_unfinished(evaluation: Evaluation) -> None:
     for sums in (intake.summary, intake.undecided):
         everything.merge(sums[OfReward(evaluation.reward, "weighted")])
     widths = {p: Value.of(0, *default_interval(log, p, log.level)).width for p in (BEHAVIOR, *log.targets)}
+    both = log.paired, log.paired.like(everything.paired)
     for policy, width in widths.items():
-        without, within = (finite(weighted(m[policy])[0]) for m in (log.moments, everything.moments.cells))
+        without, within = (finite(paired.value(policy)[0]) for paired in both)
         # An open interval is no licence: the logging policy's width stands in for it.
         width = width or widths[BEHAVIOR] or 0.0
         if evaluation.settings.interval == "default":

@@ -1,22 +1,18 @@
-"""Ordinary and weighted importance sampling (Sutton and Barto, §5.5), and the default interval."""
+"""Ordinary and weighted importance sampling (Sutton and Barto, §5.5), and the default, `auto`."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from itertools import combinations
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import polars as pl
 
-from mclog.compiled import Floats, Ints
+from mclog.compiled import Floats
 from mclog.estimators.base import BEHAVIOR, Ends, Fit, ScoredLog
 from mclog.estimators.value_tables import ValueTables
 from mclog.log.codes import Recoding
 from mclog.log.episodes import Episodes
 from mclog.stats.bootstrap import MOST_GROUPS, resampled_mean, resampled_normalised, resamples
-from mclog.stats.growth import grown
-from mclog.stats.intervals import Interval, difference_interval, value_interval
 from mclog.stats.moments import (
     UNWEIGHTED,
     WeightedMoments,
@@ -26,95 +22,86 @@ from mclog.stats.moments import (
     ordinary,
     weighted,
 )
-from mclog.stats.return_bounds import RewardExtremes
-from mclog.stats.weights import Scaled, scaled, weight_gaps
-
-
-class ReturnMoments:
-    """The moments of (ρ₀, G₀) under each policy's number, and of (ρ₀ − ρ₀′, G₀) under each pair of numbers.
-
-    Each has a cell for every group of episodes.
-    """
-
-    def __init__(self, targets: int, *, paired: bool = True) -> None:
-        policies = range(BEHAVIOR, targets)
-        pairs = [(a, b) for b, a in combinations(policies, 2)] if paired else []
-        self.cells: dict[Any, WeightedMoments] = {key: empty_cells(1) for key in (*policies, *pairs)}
-
-    def add(self, returns: Floats, weights: list[Scaled], groups: Ints | None = None, count: int = 1) -> None:
-        weights = [*weights, scaled(np.ones(1))]
-        for key, cells in self.cells.items():
-            if isinstance(key, tuple):
-                weight = weight_gaps(weights[key[0]], weights[key[1]])
-            else:
-                weight = UNWEIGHTED if key == BEHAVIOR else weights[key]
-            self.cells[key] = cells = grown(cells, count)
-            add_samples(cells, groups, returns, weight)
-
-    def merge(self, other: Self, groups: Ints) -> None:
-        self.cells = {key: merged(cells, groups, other.cells[key]) for key, cells in self.cells.items()}
+from mclog.stats.paired import Paired, PairedSums, Support, repeating_units
+from mclog.stats.return_bounds import ReturnTails, RewardExtremes
+from mclog.stats.weights import times
 
 
 class ReturnSums:
     """What every evaluation sums. `per_decision` is Σ Σₜ γᵗ wₜ Rₜ₊₁, which the weight loop gives for free."""
 
     def __init__(self, targets: int) -> None:
-        self.moments, self.extremes = ReturnMoments(targets), RewardExtremes()
+        self.paired, self.extremes, self.tails = PairedSums(targets), RewardExtremes(), ReturnTails()
         self.per_decision = np.zeros(targets)
 
     @np.errstate(all="ignore")
     def update(self, episodes: Episodes) -> None:
         self.extremes.add(episodes.reward, episodes.offsets, episodes.batch.flagged("truncated"))
-        weights = []
-        for target in range(len(self.per_decision)):
-            weights.append(episodes.weights(target).episode)
-            self.per_decision[target] += episodes.weights(target).products.per_decision.sum()
-        self.moments.add(episodes.episode_returns, weights)
+        self.tails.add(episodes.episode_returns)
+        targets = [episodes.weights(target).whole for target in range(len(self.per_decision))]
+        mass = episodes.sample_weight
+        self.per_decision += [(t.estimates if mass is None else t.estimates * mass).sum() for t in targets]
+        self.paired.add(episodes.logged, targets)
 
     @np.errstate(all="ignore")
     def merge(self, other: Self, recoding: Recoding | None = None) -> None:
-        self.moments.merge(other.moments, np.zeros(1, np.int64))
+        self.paired.merge(other.paired)
         self.extremes.merge(other.extremes)
+        self.tails.merge(other.tails)
         self.per_decision += other.per_decision
+
+    def fit(
+        self, gamma: float, return_range: tuple[float, float] | None, hazards: list[float]
+    ) -> tuple[Paired, int | None]:
+        """The default estimates, and about how many units there are if some have several episodes."""
+        units, bounds = repeating_units(self.paired), self.extremes.bounds(gamma, return_range)
+        bounds = bounds.with_tails(self.tails.shapes(), self.paired.spread())
+        bounds = (
+            bounds._replace(episodes=min(bounds.episodes, units or np.inf)) if not bounds.given else bounds
+        )
+        return Paired(self.paired, bounds, hazards, by_unit=units is not None), units
 
 
 class GroupedReturns:
-    """The same moments within random groups of episodes, which the bootstrap resamples."""
+    """Each policy's cells of (ρ₀, G₀) within random groups of units, which the bootstrap resamples."""
 
     def __init__(self, targets: int, groups: int) -> None:
-        self.targets, self.groups, self.moments = targets, groups, ReturnMoments(targets, paired=False)
+        self.groups, self.cells = groups, {policy: empty_cells(groups) for policy in range(BEHAVIOR, targets)}
 
     def update(self, episodes: Episodes) -> None:
-        weights = [episodes.weights(target).episode for target in range(self.targets)]
-        self.moments.add(episodes.episode_returns, weights, episodes.groups(self.groups), self.groups)
+        groups = episodes.groups(self.groups)
+        for policy, cells in self.cells.items():
+            weights = UNWEIGHTED if policy == BEHAVIOR else episodes.weights(policy).episode
+            add_samples(cells, groups, episodes.episode_returns, times(weights, episodes.sample_weight))
 
     def merge(self, other: Self, recoding: Recoding) -> None:
-        self.moments.merge(other.moments, np.arange(self.groups))
+        self.cells = {
+            p: merged(cells, np.arange(self.groups), other.cells[p]) for p, cells in self.cells.items()
+        }
 
     def __getitem__(self, policy: int) -> WeightedMoments:
-        return self.moments.cells[policy][: self.groups]
+        return self.cells[policy]
 
 
-def default_intervals(
-    moments: Mapping[Any, WeightedMoments],
-    log: ScoredLog,
-    policy: int,
-    level: float,
-    minus: int | None = None,
-) -> Interval:
-    """For each cell, the interval of a policy's value, or of that less the value of `minus`."""
-    if minus is None:
-        low, high = value_interval(moments[policy], log.bounds, level, off_policy=policy != BEHAVIOR)
-    else:
-        cells = moments[policy, minus], moments[policy], moments[minus]
-        low, high = difference_interval(*cells, log.bounds, level)
-    unknown = np.nan if log.refuted & {policy, minus} else 0.0
-    return Interval(low + unknown, high + unknown)
+class GroupedPairs:
+    """The default's sums within the same groups."""
+
+    def __init__(self, targets: int) -> None:
+        self.sums = PairedSums(targets, unit_groups=MOST_GROUPS)
+
+    def update(self, episodes: Episodes) -> None:
+        targets = [episodes.weights(target).whole for target in range(self.sums.targets)]
+        self.sums.add(episodes.logged._replace(groups=episodes.groups(MOST_GROUPS)), targets)
+
+    def merge(self, other: Self, recoding: Recoding) -> None:
+        self.sums.merge(other.sums)
 
 
 def default_interval(log: ScoredLog, policy: int, level: float, minus: int | None = None) -> Ends:
     """The interval that assumes nothing but true probabilities."""
-    low, high = default_intervals(log.moments, log, policy, level, minus)
+    if log.refuted & {policy, minus}:
+        return np.nan, np.nan
+    low, high = log.paired.interval(policy, level, minus)
     return float(low[0]), float(high[0])
 
 
@@ -125,18 +112,37 @@ class WeightedFit(Fit):
     def value(self, target: int) -> float:
         return float(weighted(self.log.moments[target])[0])
 
+    def support(self, target: int) -> Support | None:
+        return Support.of(self.log.moments[target])
+
     def tables(self, weighted: ValueTables) -> ValueTables:
         return weighted
 
     def resampled(self) -> dict[int, Floats]:
         log = self.log
         (groups,) = log.sample.reduce(partial(GroupedReturns, len(log.targets), MOST_GROUPS))
-        draws = resamples(groups[BEHAVIOR]["visits"], log.sample.seed)
-        values = {target: self._resampled(draws, groups[target]) for target in log.targets}
-        return values | {BEHAVIOR: resampled_mean(draws, groups[BEHAVIOR])}
+        logged = groups[BEHAVIOR]
+        draws = resamples(logged["visits"], log.sample.seed)
+        values = {target: self._resampled(draws, groups[target], logged) for target in log.targets}
+        return values | {BEHAVIOR: resampled_mean(draws, logged, logged["w"])}
 
-    def _resampled(self, draws: Floats, cells: WeightedMoments) -> Floats:
+    def _resampled(self, draws: Floats, cells: WeightedMoments, logged: WeightedMoments) -> Floats:
         return resampled_normalised(draws, cells[None], 1.0)
+
+
+class BaselineFit(WeightedFit):
+    def value(self, target: int) -> float:
+        return float(self.log.paired.value(target)[0])
+
+    def support(self, target: int) -> None:
+        return None
+
+    def resampled(self) -> dict[int, Floats]:
+        log = self.log
+        (groups,) = log.sample.reduce(partial(GroupedPairs, len(log.targets)))
+        paired = Paired(groups.sums, log.bounds, log.paired.hazards, by_unit=True)
+        draws = resamples(groups.sums.group_sizes(), log.sample.seed)
+        return {policy: paired.resampled(draws, policy) for policy in (BEHAVIOR, *log.targets)}
 
 
 class OrdinaryFit(WeightedFit):
@@ -144,7 +150,8 @@ class OrdinaryFit(WeightedFit):
         return float(ordinary(self.log.moments[target])[0])
 
     def tables(self, weighted: ValueTables) -> ValueTables:
-        value = pl.col("ordinary")
+        # Where episodes are cut off, `value` has been moved from `weighted` to that of the uncut task.
+        value = pl.col("ordinary") + (pl.col("value") - pl.col("weighted")).fill_null(0)
         columns = [
             value.alias("value"),
             pl.when(value < pl.col("ci_low")).then(value).otherwise("ci_low").alias("ci_low"),
@@ -152,8 +159,29 @@ class OrdinaryFit(WeightedFit):
         ]
         return weighted.with_columns(columns, columns)
 
-    def _resampled(self, draws: Floats, cells: WeightedMoments) -> Floats:
-        return resampled_mean(draws, cells)
+    def _resampled(self, draws: Floats, cells: WeightedMoments, logged: WeightedMoments) -> Floats:
+        return resampled_mean(draws, cells, logged["w"])
+
+
+class PerDecisionBaseline:
+    """V = Ḡ + Σ Σₜ (wₜ − wₜ₋₁)(Gₜ − cₜ) / Σ W, as `mclog.stats.paired` sets out."""
+
+    name, accumulator = "per_decision_baseline", ReturnSums
+
+    def fit(self, sums: ReturnSums, log: ScoredLog) -> Fit:
+        return BaselineFit(log)
+
+
+class Auto:
+    """`per_decision_baseline`, or `weighted` where all reward comes at the end, or episodes are very few."""
+
+    name, accumulator = "auto", ReturnSums
+
+    def fit(self, sums: ReturnSums, log: ScoredLog) -> Fit:
+        estimator = PerDecisionBaseline() if log.paired.baseline_helps()[0] else WeightedIS()
+        fit = estimator.fit(sums, log)
+        fit.chosen = estimator.name
+        return fit
 
 
 class WeightedIS:

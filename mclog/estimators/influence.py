@@ -52,7 +52,7 @@ def write_episodes(log: ScoredLog, append: Callable[[pl.DataFrame], object]) -> 
 
     def write(episodes: Episodes) -> None:
         described = _described(episodes, _log_weights(episodes, policy), slice(None))
-        append(_left_out(described, log.moments[policy]))
+        append(_left_out(described, log.paired.sums.cells[policy]))
 
     log.sample.each(write)
 
@@ -82,6 +82,6 @@ class Influential:
             mine += theirs
 
     def most(self, log: ScoredLog, target: int) -> pl.DataFrame:
-        rows = _left_out(pl.concat(self.candidates[target]), log.moments[target])
+        rows = _left_out(pl.concat(self.candidates[target]), log.paired.sums.cells[target])
         rows = rows.filter(pl.col("change").ne_missing(0), pl.col("weight").ne_missing(0))
         return rows.sort(pl.col("change").abs(), descending=True, maintain_order=True).head(MOST_LISTED)

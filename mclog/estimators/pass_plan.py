@@ -9,7 +9,7 @@ from mclog.diagnostics.overlap import TargetProbs
 from mclog.diagnostics.propensity import PropensitySums
 from mclog.errors import UsageError
 from mclog.estimators.base import Estimator
-from mclog.estimators.importance_sampling import ReturnSums, WeightedIS
+from mclog.estimators.importance_sampling import Auto, ReturnSums
 from mclog.estimators.other_intervals import BettingBound
 from mclog.estimators.risk import ReturnDistributions
 from mclog.estimators.segments import Segments, segment_columns
@@ -58,7 +58,7 @@ class PassPlan:
 
 
 def plan_pass(log: Log, choices: Sequence[TargetSpec], settings: Settings, extras: Extras) -> PassPlan:
-    count, estimators = len(choices), (settings.estimators if choices else ()) or [WeightedIS()]
+    count, estimators = len(choices), (settings.estimators if choices else ()) or [Auto()]
     _refuse_clashes(log, count, settings)
     columns = {each.name: set(getattr(each.accumulator(count), "columns", ())) for each in estimators}
     needs, blanks = extras.needs | _needs(log, columns), dict[Any, Blank]()
@@ -70,10 +70,11 @@ def plan_pass(log: Log, choices: Sequence[TargetSpec], settings: Settings, extra
     tabular = extras.tables is not False or bool(counting)
     labels = Needs(states=tabular and log.has_states, actions=tabular and "action" in log.roles)
     view = view_for(log, choices, needs | labels)
-    rare = hardly_repeat(view) if tabular else None
+    rare = hardly_repeat(view) if tabular or (choices and "action" in log.roles) else None
     if rare == "states" and not extras.tables:  # they then need not be sound
         view = view_for(log, choices, needs)
-    untabular = _UNTABULAR.get("actions" if log.reading.get("density") or not labels.actions else rare or "")
+    discrete = "action" in log.roles and not log.reading.get("density")
+    untabular = _UNTABULAR.get(rare or "" if discrete else "actions")
 
     skipped = None if extras.tables else rare
     pair_table = extras.tables is not False and labels.actions and not skipped
@@ -105,6 +106,15 @@ def _refuse_clashes(log: Log, targets: int, settings: Settings) -> None:
     if len(log.reward_names) > 1 and (settings.q_columns or settings.interval == "bound"):
         option = "--q-column" if settings.q_columns else "--interval bound"
         raise UsageError(f"{option} belongs to one reward. Score the rewards one at a time.")
+    if settings.interval == "bound" and "sample_weight" in log.roles:
+        raise UsageError(
+            f"--interval bound needs episodes that count alike, and {log.roles['sample_weight']} gives "
+            "them sample weights. Use the default interval."
+        )
+    if settings.detect and not (targets and settings.detect.number):
+        raise UsageError(
+            "--detect takes a difference other than 0, between a --target and the logging policy."
+        )
     if settings.requirements and not targets:
         raise UsageError("a requirement is of a target's difference from the logging policy. Give --target.")
     for requirement in settings.requirements:

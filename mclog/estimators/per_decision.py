@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import combinations
 from typing import Self
 
 import numpy as np
@@ -14,19 +13,11 @@ from mclog.estimators.importance_sampling import GroupedReturns, default_interva
 from mclog.log.codes import Recoding
 from mclog.log.episodes import Episodes
 from mclog.stats.bootstrap import MOST_GROUPS, resampled_mean, resampled_normalised, resamples
-from mclog.stats.intervals import UNSEEN_LIMIT, unseen_weight, value_interval
-from mclog.stats.moments import (
-    WeightedMoments,
-    add_samples,
-    effective_size,
-    empty_cells,
-    mean_return,
-    mean_weight,
-    merged,
-)
-from mclog.stats.return_bounds import UNBOUNDED
-from mclog.stats.steps import StepSums, discounts, normalised_total
-from mclog.stats.weights import weigh
+from mclog.stats.intervals import doubt
+from mclog.stats.moments import UNWEIGHTED, WeightedMoments, add_samples, empty_cells, merged, weighted
+from mclog.stats.paired import Paired, PairedSums
+from mclog.stats.steps import StepSums, normalised_total
+from mclog.stats.weights import times, weigh
 
 # The bootstrap keeps sums for each step of each group, so long episodes leave room for fewer groups.
 _STEP_CELLS, _FEWEST_GROUPS = 1 << 18, 32
@@ -36,14 +27,14 @@ class PerDecisionSums:
     """Sums of start + Σₜ γᵗ wₜ termₜ, within so many random `groups` of episodes.
 
     Here the terms are the rewards, and the start is 0. `cells` has the episodes' own estimates under a
-    target's number, and their differences under a pair of numbers.
+    target's number. `paired` has what their intervals need.
     """
 
     def __init__(self, targets: int, groups: int = 1) -> None:
         self.groups, self.steps = groups, [StepSums(groups) for _ in range(targets)]
-        self.pairs = [(a, b) for b, a in combinations(range(BEHAVIOR, targets), 2)] if groups == 1 else []
-        keys = (*range(targets), *self.pairs, *(("start", target) for target in range(targets)))
+        keys = (*range(targets), *(("start", target) for target in range(targets)))
         self.cells: dict[object, WeightedMoments] = {key: empty_cells(groups) for key in keys}
+        self.paired = PairedSums(targets, baseline=False)
 
     def terms(self, episodes: Episodes, target: int, groups: Ints) -> tuple[Floats, Floats]:
         """Each row's term, and each episode's start."""
@@ -51,21 +42,21 @@ class PerDecisionSums:
 
     @np.errstate(all="ignore")
     def update(self, episodes: Episodes) -> None:
-        groups, estimates = episodes.groups(self.groups), []
+        groups, mass, targets = episodes.groups(self.groups), episodes.sample_weight, []
         for target, steps in enumerate(self.steps):
-            ratios, (terms, start) = episodes.weights(target).ratios, self.terms(episodes, target, groups)
-            estimates.append(start + weigh(terms, ratios, episodes.offsets, episodes.gamma).per_decision)
-            steps.add(terms, ratios, episodes.offsets, groups)
-            add_samples(self.cells["start", target], groups, start)
-            add_samples(self.cells[target], groups, estimates[target])
-        estimates.append(episodes.episode_returns)
-        for first, second in self.pairs:
-            add_samples(self.cells[first, second], groups, estimates[first] - estimates[second])
+            weights, (terms, start) = episodes.weights(target), self.terms(episodes, target, groups)
+            estimates = start + weigh(terms, weights.ratios, episodes.offsets, episodes.gamma).per_decision
+            steps.add(terms, weights.ratios, episodes.offsets, groups, mass)
+            add_samples(self.cells["start", target], groups, start, times(UNWEIGHTED, mass))
+            add_samples(self.cells[target], groups, estimates, times(UNWEIGHTED, mass))
+            targets.append(weights.whole._replace(estimates=estimates))
+        self.paired.add(episodes.logged, targets)
 
     def merge(self, other: Self, recoding: Recoding) -> None:
         for mine, theirs in zip(self.steps, other.steps, strict=True):
             mine.merge(theirs)
         groups = np.arange(self.groups)
+        self.paired.merge(other.paired)
         self.cells = {key: merged(cells, groups, other.cells[key]) for key, cells in self.cells.items()}
 
 
@@ -73,8 +64,8 @@ class PerDecisionSums:
 class PerDecisionFit(Fit):
     """With `normalised`, each step's weights are divided by their sum. `blank` makes sums of the same kind.
 
-    Episodes' estimates are independent, so where the log has seen nearly all the weight their mean has the
-    interval of any mean. Elsewhere, and where it is the narrower, the default interval stands.
+    The interval is that of the mean of the episodes' own estimates. Where the weights are heavy, and where it
+    is the narrower, the default interval stands.
     """
 
     sums: PerDecisionSums
@@ -88,37 +79,24 @@ class PerDecisionFit(Fit):
 
     def value(self, target: int) -> float:
         if not self.normalised:
-            return float(mean_return(self.sums.cells[target])[0])
-        start = float(mean_return(self.sums.cells["start", target])[0])
+            return float(weighted(self.sums.cells[target])[0])
+        start = float(weighted(self.sums.cells["start", target])[0])
         return start + normalised_total(self.steps[target], self.log.sample.gamma)
 
-    def interval(self, target: int, level: float, minus: int | None = None) -> Ends | None:
-        slack = self.slack(target) + (0 if minus is None else self.slack(minus)[::-1])
-        cells = self.sums.cells[target if minus is None else (target, minus)]
-        (low,), (high,) = value_interval(cells, UNBOUNDED, level, off_policy=False)
-        low, high = low - slack[0], high + slack[1]
-        least, most = default_interval(self.log, target, level, minus)
-        if not high - low < most - least:
-            return None
-        bounds = self.log.bounds if minus is None else UNBOUNDED
-        return max(low, bounds.low), min(high, bounds.high)
+    @cached_property
+    def paired(self) -> Paired:
+        return self.log.paired.like(self.sums.paired)
 
-    @np.errstate(all="ignore")
-    def slack(self, policy: int) -> Floats:
-        """How far down and up the weight that the log lacks could move the value. NaN if it lacks much."""
-        if policy == BEHAVIOR:
-            return np.zeros(2)
-        powers = discounts(self.log.sample.gamma, len(self.steps[policy]))
-        steps, bounds = self.steps[policy][: len(powers)], self.log.bounds
-        # Undiscounted, any reward may come at the end, when the weights are at their worst.
-        shares = np.append(-np.diff(powers), powers[-1])
-        unseen, size = shares @ np.fmin(unseen_weight(steps), 1), shares @ effective_size(steps)
-        if not (unseen <= UNSEEN_LIMIT and size >= 30):
-            return np.full(2, np.nan)
-        cell, value = self.log.moments[BEHAVIOR][0], mean_return(self.sums.cells[policy])[0]
-        lacking = shares @ np.maximum(1 - mean_weight(steps), 0) + 3 * bounds.given / cell["visits"]
-        low, high = (bounds.low, bounds.high) if bounds.given else (cell["low"], cell["high"])
-        return lacking * np.maximum([value - low, high - value], 0)
+    def interval(self, target: int, level: float, minus: int | None = None) -> Ends | None:
+        if not all(self.trusted(policy) for policy in (target, minus) if policy not in (None, BEHAVIOR)):
+            return None
+        (low,), (high,) = self.paired.interval(target, level, minus)
+        least, most = default_interval(self.log, target, level, minus)
+        return (low, high) if high - low < most - least else None
+
+    def trusted(self, target: int) -> bool:
+        """Whether the log has seen enough of the weight for the episodes' estimates to show their spread."""
+        return bool(doubt(self.log.paired.evidence(target), self.log.bounds).heavy[0] < 1)
 
     def resampled(self) -> dict[int, Floats]:
         log, sample = self.log, self.log.sample
@@ -126,15 +104,15 @@ class PerDecisionFit(Fit):
         returns, sums = sample.reduce(
             partial(GroupedReturns, 0, count), partial(self.blank, len(log.targets), count)
         )
-        draws = resamples(returns[BEHAVIOR]["visits"], sample.seed)
+        draws, sizes = resamples(returns[BEHAVIOR]["visits"], sample.seed), returns[BEHAVIOR]["w"]
 
         def values(target: int) -> Floats:
             if not self.normalised:
-                return resampled_mean(draws, sums.cells[target])
-            start = resampled_mean(draws, sums.cells["start", target])
+                return resampled_mean(draws, sums.cells[target], sizes)
+            start = resampled_mean(draws, sums.cells["start", target], sizes)
             return start + resampled_normalised(draws, sums.steps[target].cells(), sample.gamma)
 
-        behavior = resampled_mean(draws, returns[BEHAVIOR])
+        behavior = resampled_mean(draws, returns[BEHAVIOR], sizes)
         return {BEHAVIOR: behavior} | {target: values(target) for target in log.targets}
 
 

@@ -8,7 +8,8 @@ from mclog.log.codes import Recoding
 from mclog.log.episodes import Episodes
 from mclog.results.values import Note, Risk, finite
 from mclog.stats.histogram import Histogram, on_one_scale
-from mclog.stats.moments import effective_size
+from mclog.stats.moments import UNWEIGHTED, effective_size
+from mclog.stats.weights import times
 
 # A tail with fewer effective episodes than this is mostly chance.
 FEW_IN_TAIL = 10
@@ -24,9 +25,11 @@ class ReturnDistributions:
 
     def update(self, episodes: Episodes) -> None:
         for target in range(self.targets):
-            _, weights, scale = on_one_scale(episodes.weights(target).episode)
+            _, weights, scale = on_one_scale(times(episodes.weights(target).episode, episodes.sample_weight))
             self.histograms[target].add(episodes.episode_returns, weights, scale)
-        self.histograms[BEHAVIOR].add(episodes.episode_returns)
+        self.histograms[BEHAVIOR].add(
+            episodes.episode_returns, times(UNWEIGHTED, episodes.sample_weight).mantissa
+        )
 
     def merge(self, other: Self, recoding: Recoding) -> None:
         for mine, theirs in zip(self.histograms, other.histograms, strict=True):

@@ -1,4 +1,4 @@
-"""`--by`: the values, by weighted importance sampling, within each segment of episodes."""
+"""`--by`: the default estimates within each segment of episodes."""
 
 from collections.abc import Sequence
 from typing import Self
@@ -6,8 +6,8 @@ from typing import Self
 import numpy as np
 import polars as pl
 
+from mclog.compiled import Floats
 from mclog.estimators.base import BEHAVIOR, ScoredLog
-from mclog.estimators.importance_sampling import ReturnMoments, default_intervals
 from mclog.log.codes import Codes, Recoding
 from mclog.log.episodes import Episodes
 from mclog.log.layout import EXTRA, STATE, Needs
@@ -16,6 +16,12 @@ from mclog.log.roles import matching
 from mclog.results.frames import nullable, ranks
 from mclog.results.values import Value
 from mclog.stats.moments import effective_size, mean_weight, weighted
+from mclog.stats.paired import PairedSums
+
+# Each segment deals its units into so many groups.
+_UNIT_GROUPS = 128
+_VALUE = "value", "ci_low", "ci_high"
+_BEHAVIOR, _DIFFERENCE = ((name, f"{name}_ci_low", f"{name}_ci_high") for name in ("behavior", "difference"))
 
 
 def segment_columns(log: Log, by: str | Sequence[str]) -> tuple[list[str], Needs]:
@@ -35,12 +41,19 @@ def segment_columns(log: Log, by: str | Sequence[str]) -> tuple[list[str], Needs
     return list(dict.fromkeys(columns)), needs
 
 
+def _holding(value: Floats, ends: Floats) -> tuple[Floats, Floats, Floats]:
+    """The values and their intervals, stretched if need be to hold them."""
+    return value, np.where(value < ends[0], value, ends[0]), np.where(value > ends[1], value, ends[1])
+
+
 class Segments:
     """`varies` says whether one of the batch's `columns` changes within an episode."""
 
     def __init__(self, columns: Sequence[str], targets: int) -> None:
         self.names = {column: column.partition(":")[2] for column in columns}
-        self.targets, self.moments, self.codes, self.varies = targets, ReturnMoments(targets), Codes(), False
+        self.targets, self.codes, self.varies = targets, Codes(), False
+        # A segment needs no sums across targets, so each has its own. With none, the logging policy has.
+        self.sums = [PairedSums(min(targets, 1), unit_groups=_UNIT_GROUPS) for _ in range(max(targets, 1))]
 
     def update(self, episodes: Episodes) -> None:
         # The first row's label: a later one may depend on the actions, and would bias the segment.
@@ -49,11 +62,13 @@ class Segments:
         firsts = labels[batch.firsts]
         self.varies |= not firsts.equals(labels[batch.lasts])
         segments = self.codes.encode(firsts)
-        weights = [episodes.weights(target).episode for target in range(self.targets)]
-        self.moments.add(episodes.episode_returns, weights, segments, self.codes.count)
+        for target, sums in enumerate(self.sums):
+            sums.add(episodes.logged, [episodes.weights(target).whole] if self.targets else [], segments)
 
     def merge(self, other: Self, recoding: Recoding) -> None:
-        self.moments.merge(other.moments, self.codes.absorb(other.codes))
+        segments = self.codes.absorb(other.codes)
+        for mine, theirs in zip(self.sums, other.sums, strict=True):
+            mine.merge(theirs, segments)
         self.varies |= other.varies
 
     def table(self, log: ScoredLog, names: Sequence[str] = ()) -> pl.DataFrame:
@@ -74,22 +89,27 @@ class Segments:
         )
 
     def _numbers(self, log: ScoredLog, target: int, paired_level: float) -> pl.DataFrame:
-        cells, policy = self.moments.cells, target if self.targets else BEHAVIOR
-        columns = {"episodes": cells[BEHAVIOR]["visits"], "value": weighted(cells[policy])}
-        columns["ci_low"], columns["ci_high"] = default_intervals(cells, log, policy, log.level)
+        paired, level = (
+            log.paired.like(self.sums[target], self.codes.count, target),
+            log.single_look(log.level),
+        )
+        columns = {"episodes": paired.episodes}
+        logged = paired.value(BEHAVIOR), *paired.interval(BEHAVIOR, level)
         if self.targets:
-            behavior, paired = (
-                weighted(cells[BEHAVIOR]),
-                default_intervals(cells, log, target, paired_level, BEHAVIOR),
+            value = np.where(paired.baseline_helps(), paired.value(0), weighted(paired.cells[0]))
+            value[paired.support(0).groundless()] = np.nan
+            ends = np.array(
+                [paired.interval(0, level), paired.interval(0, log.single_look(paired_level), BEHAVIOR)]
             )
-            for name, values, (low, high) in (
-                ("behavior", behavior, default_intervals(cells, log, BEHAVIOR, log.level)),
-                ("difference", columns["value"] - behavior, paired),
-            ):
-                columns |= {name: values, f"{name}_ci_low": low, f"{name}_ci_high": high}
-            columns |= {"ess": effective_size(cells[target]), "mean_weight": mean_weight(cells[target])}
-        table = pl.DataFrame(nullable(name, array[: self.codes.count]) for name, array in columns.items())
+            ends += np.nan if target in log.refuted else 0.0
+            own, gain = map(_holding, (value, value - logged[0]), ends)
+            numbers = *own, *logged, *gain
+            columns |= zip((*_VALUE, *_BEHAVIOR, *_DIFFERENCE), numbers, strict=True)
+            columns |= {"ess": effective_size(paired.cells[0]), "mean_weight": mean_weight(paired.cells[0])}
+        else:
+            columns |= zip(_VALUE, logged, strict=True)
+        table = pl.DataFrame(nullable(name, array) for name, array in columns.items())
         if self.targets:
-            ends = table["difference_ci_low", "difference_ci_high"].rows()
-            table = table.with_columns(verdict=pl.Series([Value(None, *pair).sign for pair in ends]))
+            verdicts = [Value(None, *pair).sign for pair in table[_DIFFERENCE[1:]].rows()]
+            table = table.with_columns(verdict=pl.Series(verdicts))
         return table.cast({"episodes": pl.Int64})

@@ -10,8 +10,9 @@ from mclog.log.batch import Batch, remembered
 from mclog.log.codes import CodedBatch, Recoding, StateActionIndex
 from mclog.log.ids import mixed
 from mclog.log.layout import EXTRA
+from mclog.stats.paired import LoggedEpisodes, WeighedEpisodes, step_totals
 from mclog.stats.units import GROUPS
-from mclog.stats.weights import Scaled, Weighed, discounted_returns, from_logarithms, scaled, weigh
+from mclog.stats.weights import Scaled, Weighed, discounted_returns, from_logarithms, scaled, times, weigh
 
 
 class ActionProbs(NamedTuple):
@@ -83,6 +84,13 @@ class Episodes(CodedBatch):
         return None if self.batch.units is None else (mixed(self.batch.units) >> 1) % GROUPS
 
     @remembered
+    def logged(self) -> LoggedEpisodes:
+        """What every paired estimate needs of the episodes, whatever the target."""
+        return LoggedEpisodes(
+            step_totals(self.returns, self.offsets, self.gamma), self.sample_weight, self.unit
+        )
+
+    @remembered
     def behavior_probs(self) -> ActionProbs:
         """b(Aₜ|Sₜ)."""
         assert self._read_behavior is not None
@@ -147,10 +155,20 @@ class ImportanceWeights:
         """The products of those ratios from each row to its episode's end."""
         return weigh(self._reward, self.ratios, self._offsets, self._gamma)
 
-    @remembered
+    @property
     def episode(self) -> Scaled:
         """ρ₀, the product of all its ratios, for each episode."""
-        return self.products.weights.take(self._offsets[:-1])
+        return self.whole.weights
+
+    @remembered
+    def whole(self) -> WeighedEpisodes:
+        """ρ₀ and the per-decision sums, for each episode."""
+        if len(self._offsets) > len(self._reward):  # of one step each
+            ratios = self.ratios.floats()
+            with np.errstate(all="ignore"):
+                return WeighedEpisodes(self.ratios, times(self.ratios, self._reward).floats(), ratios)
+        weights, _, *sums = self.products
+        return WeighedEpisodes(weights.take(self._offsets[:-1]), *sums)
 
 
 class Accumulator(Protocol):

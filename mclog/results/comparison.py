@@ -14,10 +14,13 @@ LOGGING_POLICY = "logging policy"
 
 @dataclass(frozen=True)
 class Candidate(TargetValue):
-    """`shortfall` is its value minus the leader's, and None for the leader itself. `rank` counts from 1."""
+    """`shortfall` is its value minus the leader's, and None for the leader itself. `rank` counts from 1.
+
+    A target with no value has no rank.
+    """
 
     name: str
-    rank: int
+    rank: int | None
     shortfall: Value | None
 
 
@@ -41,7 +44,7 @@ class Comparison(Evaluated):
         """A row for each policy, best first."""
         rows = []
         for rank, (name, value) in enumerate(self.ranked(), 1):
-            row = [rank, name, value.value, value.ci_low, value.ci_high]
+            row = [None if value.value is None else rank, name, value.value, value.ci_low, value.ci_high]
             if isinstance(value, Candidate):
                 paired = value.difference
                 row += [
@@ -76,7 +79,7 @@ class Comparison(Evaluated):
         resolution = resolution_of([self.behavior, *self.targets])
         rows = []
         for rank, (name, value) in enumerate(self.ranked(), 1):
-            rows.append([str(rank), name, *value_cells(value, resolution)])
+            rows.append(["–" if value.value is None else str(rank), name, *value_cells(value, resolution)])
             if isinstance(value, Candidate):
                 rows[-1] += [
                     *value_cells(value.difference, resolution, "+"),
@@ -93,7 +96,9 @@ class Comparison(Evaluated):
         first, more = self.targets[0], []
         if first.estimator != "weighted":
             joint += f" The estimator is {spelled(first.estimator)}."
-        if len(first.estimates) > 3:
+        if needed := [f"{t.episodes_needed:,} for {t.name}" for t in self.targets if t.episodes_needed]:
+            joint += f"\nEpisodes needed to show the difference asked for: {', '.join(needed)}."
+        if first.estimates.keys() - {"ordinary", "weighted", "per_decision", "per_decision_baseline"}:
             cells = [
                 [spelled(name), *(figure(target.estimates[name], resolution) for target in self.targets)]
                 for name in first.estimates

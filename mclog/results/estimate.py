@@ -16,6 +16,7 @@ ESTIMATOR_NAMES = {
     "weighted": "weighted IS",
     "per_decision": "per-decision",
     "weighted_per_decision": "weighted per-decision",
+    "per_decision_baseline": "per-decision with a baseline",
 }
 
 
@@ -27,7 +28,7 @@ class Evaluated(Result):
     steps: int
     gamma: float
     level: float
-    interval: str  # default, bound or bootstrap
+    interval: str  # default, sequential, bound or bootstrap
     behavior: PolicyValue
     notes: list[Note]
     unfinished: int  # episodes of the log that lack their start or their end
@@ -53,8 +54,8 @@ class Evaluated(Result):
 
     @property
     def table_interval_name(self) -> str:
-        """States and segments keep their own intervals, whatever `interval` is."""
-        return f"{100 * self.level:g}% interval"
+        """States and segments have no bound and no bootstrap."""
+        return f"{100 * self.level:g}% {'sequential' if self.interval == 'sequential' else 'interval'}"
 
     def to_dict(self) -> dict[str, Any]:
         answer = super().to_dict()
@@ -183,11 +184,20 @@ def risk_grid(policies: Sequence[tuple[str, PolicyValue]]) -> list[Block]:
 
 def verdict_sentence(target: TargetValue, subject: str = "target") -> str:
     if target.value is None:
-        return f"The log cannot tell what the {subject} is worth."
+        known = f" It is {target.verdict} than the logging policy." * (target.verdict != "inconclusive")
+        return f"The log cannot tell what the {subject} is worth.{known}"
     worth = f"The log counts as {counted(round(target.ess), 'episode')} for it."
     if target.estimator == "model":
         worth = "That takes the state to be Markov, which the log does not contradict."
+    if target.episodes_needed is not None:
+        worth = (
+            f"To show the difference asked for takes {counted(target.episodes_needed, 'episode')}. {worth}"
+        )
     if target.verdict == "inconclusive":
+        if target.detectable:
+            worth = (
+                f"It could have shown a difference of {figure(target.detectable, target.detectable)}. {worth}"
+            )
         return (
             f"The log does not show whether the {subject} is better or worse than the logging policy. {worth}"
         )
@@ -250,7 +260,7 @@ class Estimate(Evaluated):
                 *(shown(row[key], 40) for key in keys),
                 f"{row['visits']:,}",
                 *value_cells(value, resolution),
-                *("–" if row[name] is None else shown(row[name], 30) for name in extra),
+                *(_greedy_cell(row) for _ in extra),
             ]
             for row, value in zip(rows, values, strict=True)
         ]
@@ -260,6 +270,12 @@ class Estimate(Evaluated):
         )
         header = [*keys, "visits", "value", self.table_interval_name, *extra]
         return [title, Grid(header, cells, "<" * len(keys) + ">><" + "<" * len(extra))]
+
+
+def _greedy_cell(row: Mapping[str, Any]) -> str:
+    if row["greedy_action"] is None:
+        return "–"
+    return shown(row["greedy_action"], 30) + (f" ({row['greedy_note']})" if row["greedy_note"] else "")
 
 
 def spelled(estimator: str) -> str:

@@ -63,7 +63,11 @@ class PolicyValue(Risk, Value):
 
 @dataclass(frozen=True)
 class TargetValue(PolicyValue):
-    """A target's value by the headline `estimator`. `difference` is that minus the logging policy's."""
+    """A target's value by the headline `estimator`. `difference` is that minus the logging policy's.
+
+    `detectable` is the true difference that this log would show four times in five, and `episodes_needed` the
+    size of log that would so show the one given as `detect`. They are None where the interval is open.
+    """
 
     estimator: str
     verdict: Verdict
@@ -71,6 +75,8 @@ class TargetValue(PolicyValue):
     ess: float
     mean_weight: float | None
     estimates: dict[str, float | None]
+    detectable: float | None
+    episodes_needed: int | None
 
 
 @dataclass(frozen=True)

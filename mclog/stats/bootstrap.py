@@ -22,11 +22,11 @@ def resamples(episodes: Floats, seed: int) -> Floats:
 
 
 @np.errstate(all="ignore")
-def resampled_mean(draws: Floats, cells: WeightedMoments) -> Floats:
-    """Σwx / n in each resample, from a cell for each group."""
+def resampled_mean(draws: Floats, cells: WeightedMoments, sizes: Floats) -> Floats:
+    """Σwx / n in each resample, from a cell for each group, which stands for `sizes` episodes."""
     totals = np.where(cells["visits"] > 0, ordinary(cells) * cells["visits"], 0)
     sound = np.isfinite(totals)
-    means = draws @ np.where(sound, totals, 0) / (draws @ cells["visits"])
+    means = draws @ np.where(sound, totals, 0) / (draws @ sizes)
     return np.where(draws[:, ~sound].any(axis=1), totals[~sound].sum(), means)
 
 

@@ -1,8 +1,9 @@
-"""The default interval, from the sums in cells. An open end is infinite, and an unknown one is NaN.
+"""The default interval. An open end is infinite, and an unknown one is NaN.
 
-It is the hull of two intervals. One is a score interval for the weighted mean, which leans towards the
-long tail of the returns. The other uses E[w] = 1: weight that the sample has not seen may carry the lowest
-or the highest return (the Cressie–Read bound of Karampatziakis, Langford and Mineiro, 2020).
+Weights average 1, so a baseline c + mean w (G − c) estimates the same value whatever c is. The best c gives
+the usual normal interval. With c at the highest return, any weight that the log lacks is taken to earn that
+return, which is the Cressie–Read bound (Karampatziakis, Langford and Mineiro, 2020). Each end moves c from
+the first towards the second, as far as the weights give cause to think that some are missing.
 """
 
 from functools import cache
@@ -11,13 +12,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mclog.compiled import Floats
-from mclog.stats.moments import WeightedMoments, effective_size, mean_weight, weighted
-from mclog.stats.return_bounds import ReturnBounds
+from mclog.compiled import Bools, Floats
+from mclog.stats.moments import WeightedMoments, effective_size, weighted
+from mclog.stats.return_bounds import INFINITE_TAIL, ReturnBounds
 from mclog.stats.weights import unscaled
 
 # With more of the weight unseen than this, the target may earn what no logged episode did.
 UNSEEN_LIMIT = 0.1
+# The first axis of a `Sides` array is the lower side and then the upper. Distances are positive on both.
+Sides = Floats
+_POWER = NormalDist().inv_cdf(0.8)
+_OUTWARDS = np.array([[-1.0], [1.0]])
 
 
 class Interval(NamedTuple):
@@ -33,7 +38,7 @@ def normal_quantile(level: float) -> float:
 def _student_table(level: float) -> tuple[list[float], list[float]]:
     # The angle atan(t / √ν) has a density proportional to cos^(ν − 1). scipy would take longer to import
     # than a small log takes to estimate.
-    freedoms = [400, 120, 60, 40, 30, 24, 20, 17, 14, 12, *range(10, 0, -1)]
+    freedoms = 1 / np.linspace(0.05, 1, 40) ** 2
     angles = np.linspace(0, np.pi / 2, 2049)
     cosines = np.cos((angles[1:] + angles[:-1]) / 2)
     quantiles = [normal_quantile(level)]
@@ -48,148 +53,203 @@ def student_quantile(level: float, freedom: Floats) -> Floats:
     return np.interp(1 / np.maximum(freedom, 1), *_student_table(level))
 
 
-def _sum_about(cells: WeightedMoments, origin: Floats) -> tuple[Floats, Floats]:
-    """Σ w(G − origin) and its standard error, in the cells' own scale."""
-    n, shift = cells["visits"], cells["centre"] - origin
-    total = cells["wd"] + shift * cells["w"]
-    squares = cells["wwdd"] + shift * (2 * cells["wwd"] + shift * cells["ww"])
-    return total, np.sqrt(np.maximum(squares - total * total / n, 0) * n / (n - 1))
+class Errors(NamedTuple):
+    """The sampling error of some estimates. `error` is the standard error, with `freedom` degrees of freedom.
 
-
-def _bound(cells: WeightedMoments, origin: Floats, errors: Floats, count: Floats) -> Floats:
-    """Σ w(G − origin) / count, moved by so many standard errors. An infinite origin gives itself."""
-    total, error = _sum_about(cells, origin)
-    return np.where(np.isfinite(origin), unscaled((total + errors * error) / count, cells["scale"]), origin)
-
-
-def _leaning(margin: Floats, tail: Floats, size: Floats, level: float) -> Floats:
-    """Widen a margin as Wilson's interval does, where moving the mean by δ adds δ · tail to the variance."""
-    z2 = normal_quantile(level) ** 2
-    lean = z2 * np.maximum(tail, 0) / (2 * (size + z2))
-    return lean + np.hypot(lean, margin)
-
-
-@np.errstate(all="ignore")
-def unseen_weight(cells: WeightedMoments, count: Floats | None = None) -> Floats:
-    """max(0, 1 − mean w) + 1.96 se(w)."""
-    n = cells["visits"]
-    count = n if count is None else count
-    error = np.sqrt(np.maximum(cells["ww"] - cells["w"] ** 2 / n, 0) * n / np.maximum(n - 1, 1))
-    mean, error = (unscaled(total / count, cells["scale"]) for total in (cells["w"], error))
-    return np.maximum(1 - mean, 0) + 1.96 * error
-
-
-def _controlled(cells: WeightedMoments, value: Floats, error: Floats) -> tuple[Floats, Floats, Floats]:
-    """The weighted mean and its standard error, less the part that follows from the mean weight's own error.
-
-    This is the regression of w(G − value) on w, read at E[w] = 1, and used only where weights are tame.
-    The third array is the likelihood that an unseen weight costs, in squared standard errors, if mean w > 1.
+    With the baseline raised by s, an estimate becomes value + s · deficit, where deficit = 1 − mean w. Its
+    variance is then variance − 2 s · covariance + s² · weight_variance, from so many `samples`.
     """
-    n, excess = cells["visits"], mean_weight(cells) - 1
-    spread = n / effective_size(cells) - 1  # the variance of w / mean w
-    slope = (cells["wwd"] + (cells["centre"] - value) * cells["ww"]) * n / (cells["w"] ** 2 * spread)
-    surprise = n * excess * excess / spread
-    tame = (n >= 30) & (spread > 1e-6) & (surprise <= 16) & (unseen_weight(cells) <= UNSEEN_LIMIT)
-    residual = np.sqrt(np.maximum(error * error - slope * slope * spread / n, 0) * (n - 1) / (n - 2))
-    cost = np.where(tame & (excess > 0), np.maximum(1 - surprise, 0), 0)
-    return np.where(tame, value - slope * excess, value), np.where(tame, residual, error), cost
+
+    value: Floats
+    error: Floats
+    freedom: Floats
+    deficit: Floats
+    variance: Floats
+    covariance: Floats
+    weight_variance: Floats
+    samples: Floats
+
+    def margin(self, level: float) -> Floats:
+        return student_quantile(level, self.freedom) * np.nan_to_num(self.error, posinf=np.inf)
+
+    def shifted_margin(self, shift: Sides, level: float) -> Sides:
+        """How far each end lies from the value, with the baseline moved so far towards that end."""
+        variance = self.variance - shift * (2 * _OUTWARDS * self.covariance - shift * self.weight_variance)
+        margin = shift * self.deficit + student_quantile(level, self.samples - 1) * np.sqrt(
+            np.fmax(variance, 0)
+        )
+        return np.where(np.isinf(shift), np.inf, margin)
 
 
-def return_range(cells: WeightedMoments, unseen: Floats, limits: ReturnBounds) -> Interval:
-    """The returns that unseen weight may carry: those observed while there is little of it."""
-    observed = (unseen <= UNSEEN_LIMIT) & (not limits.given)
-    low, high = _outer(cells, limits)
-    return Interval(np.where(observed, cells["low"], low), np.where(observed, cells["high"], high))
+class Evidence(NamedTuple):
+    """What a log shows of one policy's values, in each of some cells.
+
+    `size` is the effective number of samples, and `spread` the standard deviation of one. `returns` has the
+    lowest and the highest return. `peaks` has the most that one sample takes from the mean weight, and the
+    most that one adds. `unlogged` is the policy's chance of taking an action that was never logged.
+    """
+
+    errors: Errors
+    size: Floats
+    spread: Floats
+    returns: Sides
+    peaks: Sides
+    unlogged: Floats | float = 0.0
+    thinning: Floats | float = 1.0  # how much less than the others a rare return counts for
+
+    def shares(self) -> Sides:
+        """Of the mean weight's error, in each peak: 1 / √n in an A/B test, and near 1 in a long tail."""
+        return np.minimum(np.nan_to_num(self.peaks / np.sqrt(self.errors.weight_variance), posinf=0), 1)
+
+    def typical(self) -> Sides:
+        """The distances to the two returns of a two-valued law with this mean, variance and lopsidedness.
+
+        For clicks they are the distances to 0 and 1, and for symmetric returns a standard deviation.
+        """
+        extreme = np.fmax(_OUTWARDS * (self.returns - self.errors.value), 0)
+        share = np.fmin(1, self.spread**2 / np.abs(extreme.prod(axis=0)))
+        return extreme * np.sqrt(share) * self.thinning
 
 
-def _outer(cells: WeightedMoments, limits: ReturnBounds) -> Interval:
-    return Interval(np.minimum(cells["low"], limits.low), np.maximum(cells["high"], limits.high))
+class Doubt(NamedTuple):
+    """What the weight that a log lacks could do to a value.
+
+    The baseline moves by `shift`. The weight `lacking` is surely missing, and may earn a return as far from
+    the value as `reach`. `heavy` runs from 0, for weights that have all shown themselves, to 1.
+    """
+
+    shift: Sides
+    reach: Sides
+    lacking: Floats
+    heavy: Floats
 
 
-def _firm(cells: WeightedMoments, limits: ReturnBounds, level: float) -> Interval:
-    """Where a value must lie. A handful of episodes may all fall on one side of it, and so bound nothing."""
-    handful = 2.0 ** (1 - limits.episodes) > 1 - level
-    return _outer(cells, ReturnBounds(-np.inf, np.inf) if handful else limits)
+def _stretch(x: Floats, start: float, end: float) -> Floats:
+    """1 up to `start`, and then rising smoothly to infinity at `end`."""
+    return (end - start) / np.maximum(end - np.maximum(x, start), 0)
 
 
 @np.errstate(all="ignore")
-def value_interval(
-    cells: WeightedMoments,
-    limits: ReturnBounds,
-    level: float,
-    *,
-    off_policy: bool,
-    units: WeightedMoments | None = None,
-) -> Interval:
-    """The interval of each cell's weighted mean. `units` has one sample an episode, if `cells` has more."""
-    units = cells if units is None else units
-    value, size = weighted(cells), effective_size(units)
-    error = _sum_about(units, value)[1] / units["w"]
-    above, below = cells["high"] - value, value - cells["low"]
-    # μ₃ / σ²: exact for returns of two values, such as clicks, and near 0 for symmetric ones.
-    tail = (above - below) * np.sqrt(np.fmin(1, error * error * size / (above * below)))
-    centre, cost = value, np.zeros(1)
-    if off_policy and units is cells:
-        centre, error, cost = _controlled(cells, value, error)
-    margin = student_quantile(level, size - 1) * np.nan_to_num(error, posinf=np.inf)
-    low = np.minimum(centre - _leaning(margin, -tail, size, level), value)
-    high = np.maximum(centre + _leaning(margin, tail, size, level), value)
-    if off_policy:
-        floor, ceiling = return_range(cells, unseen_weight(units, cells["visits"]), limits)
-        errors = np.sqrt(np.maximum(student_quantile(level, units["visits"] - 1) ** 2 - cost, 0))
-        # An unseen episode is worth at least the floor, so a bound beyond it says nothing more.
-        low = np.minimum(low, floor + np.fmax(_bound(units, floor, -errors, cells["visits"]), 0))
-        high = np.maximum(high, ceiling + np.fmin(_bound(units, ceiling, errors, cells["visits"]), 0))
-    floor, ceiling = _firm(cells, limits, level)
-    if limits.given:
+def doubt(evidence: Evidence, bounds: ReturnBounds) -> Doubt:
+    errors, weight_error = evidence.errors, np.sqrt(evidence.errors.weight_variance)
+    share = evidence.shares()[1]
+    significant = np.clip(np.nan_to_num(errors.deficit / weight_error) - 2.5, 0, 1)
+    heavy = np.maximum(np.minimum(2.5 * share, 1) ** 4, significant)
+    lacking = np.maximum(heavy * np.maximum(errors.deficit, 0), evidence.unlogged)
+    # The more weight is unseen, the less the returns observed say about it.
+    stretch = np.inf if bounds.given else _stretch(lacking + heavy * 1.96 * weight_error, UNSEEN_LIMIT, 0.3)
+    observed = np.fmax(_OUTWARDS * (evidence.returns - errors.value), 0)
+    possible = np.fmax(_OUTWARDS * (bounds.ends() - errors.value), observed)
+    reach = np.fmin(observed * stretch, possible)
+    return Doubt(np.fmax(heavy * reach, _rare_shift(share, evidence, bounds)), reach, lacking, heavy)
+
+
+def _rare_shift(share: Floats, evidence: Evidence, bounds: ReturnBounds) -> Sides:
+    """Even light weights may lack an episode or two with this share of their noise, and a rare return."""
+    rare = evidence.typical() * _stretch(bounds.tail_shapes(), 0.5, 0.8)
+    if bounds.given:
+        rare = _OUTWARDS * (bounds.ends() - evidence.errors.value)
+    return np.fmax(np.minimum(1.5 * share, 1) * rare, 0)
+
+
+def _limited(value: Floats, margins: Sides, limits: Sides, known: Bools | bool) -> Interval:
+    low, high = np.where(known, np.clip(value + _OUTWARDS * margins, *limits), np.nan)
+    return Interval(low, high)
+
+
+@np.errstate(all="ignore")
+def value_interval(evidence: Evidence, bounds: ReturnBounds, level: float) -> Interval:
+    errors, size, returns = evidence.errors, evidence.size, evidence.returns
+    # As in Wilson's interval, moving the mean by δ towards a long tail adds δ · tail to the variance. A small
+    # sample seldom shows such a tail, so it borrows that of the whole log.
+    typical, shapes = evidence.typical(), bounds.tail_shapes()
+    tail = np.fmax(typical * _stretch(shapes, 0.35, INFINITE_TAIL) - typical[::-1], bounds.borrowed_tails())
+    z2 = normal_quantile(level) ** 2
+    lean = z2 * tail / (2 * (size + z2))
+    margins = lean + np.hypot(lean, errors.margin(level))
+    if errors.weight_variance.any() or errors.deficit.any() or np.any(evidence.unlogged):
+        unseen = doubt(evidence, bounds)
+        margins += np.fmax(evidence.unlogged * unseen.reach, 0)
+        margins = np.fmax(margins, errors.shifted_margin(unseen.shift, level))
+    limits = bounds.firm(returns, level)
+    if bounds.given:
         # Returns this rare can be missing from a sample of this size altogether.
         rare = 1 - ((1 - level) / 2) ** (1 / size)
-        low = np.fmax(np.minimum(low, value - rare * (value - floor)), floor)
-        high = np.fmin(np.maximum(high, value + rare * (ceiling - value)), ceiling)
+        margins = np.fmax(margins, rare * _OUTWARDS * (limits - errors.value))
+        low, high = np.where(size > 0, _limited(errors.value, margins, limits, True), limits)
         return Interval(low, high)
-    known = (units["visits"] > 1) & (cells["low"] < cells["high"]) & (size > 0)
-    return Interval(
-        np.where(known, np.maximum(low, floor), np.nan), np.where(known, np.minimum(high, ceiling), np.nan)
+    return _limited(
+        errors.value, margins, limits, (errors.samples > 1) & (returns[0] < returns[1]) & (size > 0)
     )
 
 
 @np.errstate(all="ignore")
 def difference_interval(
-    gaps: WeightedMoments, first: WeightedMoments, second: WeightedMoments, limits: ReturnBounds, level: float
+    paired: Errors, first: Evidence, second: Evidence, bounds: ReturnBounds, level: float
 ) -> Interval:
-    """The interval of one weighted mean minus another, paired on (w₁ − w₂) G, which `gaps` sums."""
-    n, base = gaps["visits"], weighted(second)
-    value = weighted(first) - base
-    errors = student_quantile(level, n - 1)
-    unseen = unseen_weight(first), unseen_weight(second)
-    floor, ceiling = return_range(first, unseen[0], limits)
-    # The log may lack the few episodes that one policy avoids and the other does not.
-    margin = errors * unscaled(np.nan_to_num(_sum_about(gaps, base)[1]) / n, gaps["scale"])
-    low = value - _leaning(margin, gaps["high"] - base, n, level)
-    high = value + _leaning(margin, base - gaps["low"], n, level)
-    low = np.minimum(low, _bound(gaps, floor, -errors, n))
-    high = np.maximum(high, _bound(gaps, ceiling, errors, n))
-    if unseen[1].any():  # the second policy is not the logging one, so it too has unseen weight
-        least, most = return_range(second, unseen[1], limits)
-        low = np.minimum(low, np.where(np.isfinite(most), _bound(gaps, most, -errors, n), -np.inf))
-        high = np.maximum(high, np.where(np.isfinite(least), _bound(gaps, least, errors, n), np.inf))
-        # Weight that both lack cancels in w₁ − w₂, yet may carry opposite returns.
-        shared = 1 - np.maximum(mean_weight(first), mean_weight(second))
-        doubt = np.where((np.minimum(*unseen) > UNSEEN_LIMIT) & (shared > 0), shared * (ceiling - floor), 0)
-        low, high = low - doubt, high + doubt
-    floor, ceiling = _firm(first, limits, level)
-    other = value_interval(second, limits, level, off_policy=bool(unseen[1].any()))
-    known = ~np.isnan(value) & ~np.isnan(other.low)
-    low, high = np.fmax(low, floor - other.high), np.fmin(high, ceiling - other.low)
-    return Interval(np.where(known, low, np.nan), np.where(known, high, np.nan))
+    """Of the first policy's value less the second's. `paired` is of that, with the weights w₁ − w₂."""
+    mine, theirs = doubt(first, bounds), doubt(second, bounds)
+    unlogged = np.fmax(first.unlogged * mine.reach, 0) + np.fmax(second.unlogged * theirs.reach[::-1], 0)
+    # The episodes that the first policy avoids count for the second.
+    against = np.fmax(theirs.shift, _rare_shift(first.shares()[0], second, bounds))[::-1]
+    shifted = np.fmax(paired.shifted_margin(mine.shift, level), paired.shifted_margin(-against, level))
+    # Weight that both lack cancels in w₁ − w₂, yet may earn opposite returns.
+    shared = np.fmax(np.minimum(mine.lacking, theirs.lacking) * (mine.reach + theirs.reach[::-1]), 0)
+    margins = np.fmax(paired.margin(level) + unlogged, shifted + shared)
+    other = np.array(value_interval(second, bounds, level))
+    limits = bounds.firm(first.returns, level) - other[::-1]
+    return _limited(paired.value, margins, limits, (first.size > 0) & (paired.samples > 1))
 
 
 @np.errstate(all="ignore")
-def too_heavy(weights: WeightedMoments, gaps: WeightedMoments) -> bool:
-    """Whether the weights of one policy contradict E[w] ≤ 1 by more than rounded probabilities would.
+def cell_evidence(
+    cells: WeightedMoments, *, off_policy: bool, episodes: WeightedMoments | None = None
+) -> Evidence:
+    """Of each cell's weighted mean. `episodes` has one sample an episode, if `cells` has more."""
+    sums = cells if episodes is None else episodes
+    value, size, n = weighted(cells), effective_size(sums), sums["visits"]
+    offset, bessel = sums["centre"] - value, n / np.maximum(n - 1, 1)
+    squares = np.maximum(sums["wwdd"] + offset * (2 * sums["wwd"] + offset * sums["ww"]), 0) * bessel
+    products = (sums["wwd"] + offset * sums["ww"]) * bessel
+    spread = np.maximum(sums["ww"] - sums["w"] ** 2 / n, 0) * bessel
+    unit = unscaled(1 / cells["visits"], sums["scale"]) * off_policy
+    deficit = off_policy - sums["w"] * unit
+    variance, covariance, spread = (total * unit * unit for total in (squares, products, spread))
+    errors = Errors(value, np.sqrt(squares) / sums["w"], size - 1, deficit, variance, covariance, spread, n)
+    peaks = np.array([sums["w"] / n, sums["top"] - sums["w"] / n]) * unit
+    return Evidence(
+        errors, size, errors.error * np.sqrt(size), np.array([cells["low"], cells["high"]]), peaks
+    )
 
-    With S = Σ(w − 1) and V = Σ(w − 1)², the best bet against E[w] ≤ 1 wins at least S − V log(1 + S / V).
+
+def cell_interval(
+    cells: WeightedMoments, bounds: ReturnBounds, level: float, *, off_policy: bool
+) -> Interval:
+    return value_interval(cell_evidence(cells, off_policy=off_policy), bounds, level)
+
+
+def sequential_level(level: float, episodes: int) -> float:
+    """The level at which an interval of this many episodes holds at every size that the log grows through.
+
+    This is Robbins's normal mixture, averaged over eight scales so that it suits a log of any size.
     """
-    mean = mean_weight(weights)[0]
-    total, squares = unscaled(gaps["w"], gaps["scale"])[0], unscaled(gaps["ww"], 2 * gaps["scale"])[0]
-    return bool(mean > 1e6 or (mean > 1.1 and total - squares * np.log1p(total / squares) > 12))
+    z, scales = np.linspace(0, 8, 801)[:, None], 10.0 ** np.arange(1, 9)
+    share = episodes / (episodes + scales)
+    martingale = (np.sqrt(1 - share) * np.exp(z * z * share / 2)).mean(axis=1)
+    return 2 * NormalDist().cdf(float(np.interp(1 / (1 - level), martingale, z[:, 0]))) - 1
+
+
+def detectable(margin: float, error: float, level: float) -> float:
+    """The true difference that an interval with this margin and standard error shows four times in five."""
+    return margin + _POWER * min(error, margin / normal_quantile(level))
+
+
+def growth_needed(difference: float, margin: float, error: float, level: float, later_level: float) -> float:
+    """How many times as large a log must be to show a true difference four times in five, at `later_level`.
+
+    The normal part of the margin shrinks as 1 / √n, and the allowance for what the log lacks as 1 / n.
+    """
+    z = normal_quantile(level)
+    error = min(error, margin / z)
+    normal, allowance = (normal_quantile(later_level) + _POWER) * error, max(margin - z * error, 0)
+    return ((normal + (normal**2 + 4 * allowance * difference) ** 0.5) / (2 * difference)) ** 2

@@ -189,6 +189,19 @@ def merged(cells: WeightedMoments, codes: Ints, others: WeightedMoments) -> Weig
 
 
 @np.errstate(all="ignore")
+def per_episode(cells: WeightedMoments, logged: WeightedMoments) -> WeightedMoments:
+    """Cells of (s w, G) with sample weights s, as if those averaged 1. `logged` has the cells of (s, G)."""
+    factor = np.where(logged["w"] > 0, logged["visits"] / logged["w"], 1)
+    if (factor == 1).all() and (logged["ww"] == logged["w"]).all():
+        return cells
+    cells = cells.copy()
+    for name in ("top", "w", "wd", "ww", "wwd", "wwdd"):
+        cells[name] *= factor ** max(name.count("w"), 1)
+    cells["d"] = (weighted(logged) - cells["centre"]) * cells["visits"]
+    return cells
+
+
+@np.errstate(all="ignore")
 def mean_return(cells: WeightedMoments) -> Floats:
     """ΣG / n."""
     mean = (cells["centre"] * cells["visits"] + cells["d"]) / cells["visits"]

@@ -1,4 +1,4 @@
-"""What a log's rewards could add up to, under any policy."""
+"""What a log's rewards could add up to, under any policy, and how long the tails of its returns are."""
 
 import math
 from dataclasses import dataclass
@@ -8,14 +8,46 @@ import numpy as np
 
 from mclog.compiled import Bools, Floats, Ints
 
+# So many extreme returns are kept on each side.
+_TAIL = 2_048
+# A tail's shape ξ is noisy, and a lognormal one passes for 0.5 or 0.6. From here on its variance is infinite.
+INFINITE_TAIL = 0.7
+
 
 class ReturnBounds(NamedTuple):
-    """The range of returns, either end of which may be infinite."""
+    """The range of returns, either end of which may be infinite, and what else is known of all of them."""
 
     low: float
     high: float
     given: bool = False  # the user vouches for it
-    episodes: float = math.inf  # how many episodes it was read from
+    episodes: float = math.inf  # how many independent episodes it was read from
+    shapes: tuple[float, float] = (0.0, 0.0)  # ξ of the lower and of the upper tail
+    spread: float = 0.0  # the standard deviation
+    fade: float = 0.0  # the share of the range that one undiscounted step settles
+    at_the_end: bool = False  # whether every return is settled by the last step alone
+
+    def ends(self) -> Floats:
+        return np.array([[self.low], [self.high]])
+
+    def tail_shapes(self) -> Floats:
+        return np.array(self.shapes)[:, None]
+
+    def borrowed_tails(self) -> Floats:
+        """How long a tail any part of the log may have on each side, if the whole has a heavy one there."""
+        return 2 * self.spread * np.clip((self.tail_shapes() - 0.05) / 0.15, 0, 1)
+
+    def firm(self, returns: Floats, level: float) -> Floats:
+        """Where a value must lie. A handful of episodes may all fall on one side, and so bound nothing."""
+        low, high = (-np.inf, np.inf) if 2.0 ** (1 - self.episodes) > 1 - level else (self.low, self.high)
+        return np.array([np.minimum(returns[0], low), np.maximum(returns[1], high)])
+
+    def with_tails(self, shapes: tuple[float, float], spread: float) -> Self:
+        """A tail with an infinite variance has no bound, unless the user gave one."""
+        if self.given:
+            return self
+        low = -math.inf if shapes[0] >= INFINITE_TAIL else self.low
+        high = math.inf if shapes[1] >= INFINITE_TAIL else self.high
+        return self._replace(low=low, high=high, shapes=shapes, spread=spread)
 
 
 UNBOUNDED = ReturnBounds(-math.inf, math.inf)
@@ -33,6 +65,11 @@ def _extremes(reward: Floats, lasts: Ints) -> tuple[float, float, float, float]:
     )
 
 
+def _horizon(gamma: float, steps: float) -> float:
+    """Σₜ γᵗ."""
+    return steps if gamma == 1 else (1 - gamma**steps) / (1 - gamma)
+
+
 @dataclass
 class RewardExtremes:
     """The extreme rewards and episode lengths of a log. `low` and `high` are of steps before the last."""
@@ -46,16 +83,19 @@ class RewardExtremes:
     shortest: float = math.inf
     longest: int = 0
     longest_truncated: int = 0
+    truncated: int = 0
 
     def add(self, reward: Floats, offsets: Ints, truncated: Bools) -> None:
         lengths = offsets[1:] - offsets[:-1]
         low, high, final_low, final_high = map(float, _extremes(reward, offsets[1:] - 1))
+        cut = int(np.count_nonzero(truncated))
         sizes = int(lengths.min()), int(lengths.max()), int(lengths[truncated].max(initial=0))
-        self.merge(type(self)(len(lengths), len(reward), low, high, final_low, final_high, *sizes))
+        self.merge(type(self)(len(lengths), len(reward), low, high, final_low, final_high, *sizes, cut))
 
     def merge(self, other: Self) -> None:
         self.episodes += other.episodes
         self.steps += other.steps
+        self.truncated += other.truncated
         for name in ("low", "final_low", "shortest"):
             setattr(self, name, min(getattr(self, name), getattr(other, name)))
         for name in ("high", "final_high", "longest", "longest_truncated"):
@@ -68,18 +108,68 @@ class RewardExtremes:
 
     def bounds(self, gamma: float, given: tuple[float, float] | None = None) -> ReturnBounds:
         """The extreme reward at every step up to the time limit, or for ever, then the extreme final one."""
+        fade = self._fade(gamma)
+        at_the_end = self.longest <= 1 or (self.low == self.high == 0 and not fade)
         if given is not None:
-            return ReturnBounds(*given, given=True)
+            return ReturnBounds(*given, given=True, fade=fade, at_the_end=at_the_end)
         low, high = (
             -self._most(-self.low, -self.final_low, gamma),
             self._most(self.high, self.final_high, gamma),
         )
-        return ReturnBounds(low, high, episodes=self.episodes)
+        return ReturnBounds(low, high, episodes=self.episodes, fade=fade, at_the_end=at_the_end)
+
+    def _fade(self, gamma: float) -> float:
+        """A step settles its own reward, and where episodes vary in length, discounts all that may follow."""
+        if self.longest <= 1:
+            return 0.0
+        discounting = (1 - gamma) * (self.shortest < self.longest)
+        if self.time_limit is None or self.low == self.high:
+            return discounting
+        steps, running = self.time_limit - 1, self.high - self.low
+        whole = running * _horizon(gamma, steps) + gamma**steps * (self.final_high - self.final_low)
+        return max(running / whole, discounting)
 
     def _most(self, reward: float, final: float, gamma: float) -> float:
         """The return is monotone in the episode's length, so the shortest or the longest earns most."""
         if self.longest <= 1:
             return final
         steps = math.inf if self.time_limit is None else self.time_limit - 1
-        discounted_steps = steps if gamma == 1 else (1 - gamma**steps) / (1 - gamma)
-        return max(final, (reward * discounted_steps if reward else 0.0) + gamma**steps * final)
+        return max(final, (reward * _horizon(gamma, steps) if reward else 0.0) + gamma**steps * final)
+
+
+class ReturnTails:
+    """The most extreme returns of a log on each side, with those of the lower side negated."""
+
+    def __init__(self) -> None:
+        self.sides = [np.empty(0), np.empty(0)]
+
+    def add(self, returns: Floats) -> None:
+        lowest, highest = (kept[0] if len(kept) == _TAIL else -np.inf for kept in self.sides)
+        self._keep([-returns[returns < -lowest], returns[returns > highest]])
+
+    def merge(self, other: Self) -> None:
+        self._keep(other.sides)
+
+    def _keep(self, sides: list[Floats]) -> None:
+        self.sides = [np.sort(np.append(*both))[-_TAIL:] for both in zip(self.sides, sides, strict=True)]
+
+    def shapes(self) -> tuple[float, float]:
+        return _tail_shape(self.sides[0]), _tail_shape(self.sides[1])
+
+
+def _tail_shape(ascending: Floats) -> float:
+    """ξ of a generalised Pareto law, fitted to the upper half of the values that exceed the least.
+
+    It is 0 for a tail no heavier than an exponential one. The variance is infinite from ½, and the mean from
+    1.
+    """
+    half = np.count_nonzero(ascending > ascending[0]) // 2
+    excess = ascending[len(ascending) - half :] - ascending[-half - 1]
+    if len(excess := excess[excess > 0]) < 12:
+        return 0.0
+    rates = np.geomspace(1e-2, 1e3, 100) / np.median(excess)
+    shapes = np.log1p(rates[:, None] * excess).mean(axis=1)
+    fitted = shapes[np.argmax(np.log(rates / shapes) - shapes)]  # the profile likelihood
+    # A cluster of jackpots is no long tail, as Hill's estimate from the very largest shows.
+    hill = np.log(excess[-20:] / excess[-20:][0]).mean()
+    return float(min(fitted * len(excess) / (len(excess) + 10), 2 * hill))

@@ -7,7 +7,7 @@ import numpy as np
 from mclog.compiled import Floats, Ints
 from mclog.stats.growth import grown
 from mclog.stats.moments import WeightedMoments, add_samples, empty_cells, merge_cells, merged, weighted
-from mclog.stats.weights import Scaled, weigh
+from mclog.stats.weights import Scaled, times, weigh
 
 
 def step_numbers(offsets: Ints) -> Ints:
@@ -46,8 +46,12 @@ class StepSums:
         # An episode enters `ended` once, at the step after its last.
         self.running, self.ended = empty_cells(0), empty_cells(0)
 
-    def add(self, terms: Floats, ratios: Scaled, offsets: Ints, groups: Ints) -> None:
-        lengths, weights = np.diff(offsets), weights_so_far(ratios, offsets)
+    def add(
+        self, terms: Floats, ratios: Scaled, offsets: Ints, groups: Ints, mass: Floats | None = None
+    ) -> None:
+        """`mass` has each episode's sample weight."""
+        lengths = np.diff(offsets)
+        weights = times(weights_so_far(ratios, offsets), None if mass is None else np.repeat(mass, lengths))
         self.longest = max(self.longest, int(lengths.max()))
         size = (self.longest + 1) * self.groups
         self.running, self.ended = grown(self.running, size), grown(self.ended, size)

@@ -86,12 +86,13 @@ class Weighed(NamedTuple):
     """ρₜ = Π π(Aₖ|Sₖ) / b(Aₖ|Sₖ) over k = t … T − 1, and ρₜ₊₁, which leaves out the step's own ratio.
 
     `per_decision` is each episode's H₀, where Hₜ = π/b (Rₜ₊₁ + γ Hₜ₊₁), so that a reward
-    has the ratios up to its own step.
+    has the ratios up to its own step. `per_step` is the same for a reward of 1 at every step.
     """
 
     weights: Scaled
     following: Scaled
     per_decision: Floats
+    per_step: Floats
 
 
 @kernel
@@ -99,7 +100,7 @@ def _weigh(
     reward: Floats, ratios: Scaled, offsets: Ints, gamma: float, own: Scaled, after: Scaled, sums: Scaled
 ) -> bool:
     """Fill the last three. Gives up if a weight needs a scale, and `own` has no room for one."""
-    episode, w, w_scale, h, h_scale = len(offsets) - 2, 1.0, 0, 0.0, 0
+    episode, w, w_scale, h, h_scale, d, d_scale = len(offsets) - 2, 1.0, 0, 0.0, 0, 0.0, 0
     for row in range(len(reward) - 1, -1, -1):
         t, e = unsigned(row), unsigned(episode)
         ratio, shift = ratios.mantissa[t], ratios.scale[t] if len(ratios.scale) else 0
@@ -112,25 +113,25 @@ def _weigh(
             return False
         h, h_scale = _plus(gamma * h, h_scale, reward[t])
         h, h_scale = _times(h, h_scale + shift, ratio)
-        sums.mantissa[e], sums.scale[e] = h, h_scale
+        d, d_scale = _plus(gamma * d, d_scale, 1.0)
+        d, d_scale = _times(d, d_scale + shift, ratio)
+        sums.mantissa[0, e], sums.scale[0, e], sums.mantissa[1, e], sums.scale[1, e] = h, h_scale, d, d_scale
         more = row != offsets[e]
         episode, w_scale, h_scale = episode - (not more), w_scale * more, h_scale * more
-        w, h = w if more else 1.0, h if more else 0.0
+        w, h, d, d_scale = w if more else 1.0, h if more else 0.0, d if more else 0.0, d_scale * more
     return True
 
 
 def weigh(reward: Floats, ratios: Scaled, offsets: Ints, gamma: float) -> Weighed:
     own, after = scaled(np.empty(len(reward))), scaled(np.empty(len(reward)))
-    sums = Scaled(np.empty(len(offsets) - 1), np.empty(len(offsets) - 1, np.int64))
+    sums = Scaled(np.empty((2, len(offsets) - 1)), np.empty((2, len(offsets) - 1), np.int64))
     while not _weigh(reward, ratios, offsets, gamma, own, after, sums):
         own, after = (Scaled(weights.mantissa, np.empty(len(reward), np.int64)) for weights in (own, after))
-    return Weighed(own, after, sums.floats() if sums.scale.any() else sums.mantissa)
+    return Weighed(own, after, *(sums.floats() if sums.scale.any() else sums.mantissa))
 
 
-def weight_gaps(first: Scaled, second: Scaled) -> Scaled:
-    """first − second."""
-    if not len(first.scale) and not len(second.scale):
-        return scaled(first.mantissa - second.mantissa)
-    scales = [np.where(w.mantissa == 0, 0, w.scale if len(w.scale) else 0) for w in (first, second)]
-    top = np.maximum(np.maximum(*scales), 0)
-    return Scaled(unscaled(first.mantissa, scales[0] - top) - unscaled(second.mantissa, scales[1] - top), top)
+def times(weights: Scaled, factors: Floats | None) -> Scaled:
+    """The weights times some modest factors, if there are any. Empty weights are all 1."""
+    if factors is None:
+        return weights
+    return Scaled(weights.mantissa * factors, weights.scale) if len(weights.mantissa) else scaled(factors)

@@ -86,7 +86,8 @@ def test_a_resample_that_lacks_an_enormous_weight_still_has_a_value():
 
 def test_the_bootstrap_misses_what_the_log_lacks():
     problem = intervals.PROBLEMS["adding"]
-    assert sum(holds(t, problem.target) for t in targets(problem, 200, 10, interval="bootstrap")) <= 2
+    resampled = targets(problem, 200, 10, estimator="weighted", interval="bootstrap")
+    assert sum(holds(t, problem.target) for t in resampled) <= 2
     assert all(holds(t, problem.target) for t in targets(problem, 200, 10))
 
 

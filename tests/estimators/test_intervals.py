@@ -50,7 +50,7 @@ def test_what_cannot_be_known_is_null_unless_a_range_is_given(rewards):
 
 
 def test_an_unbounded_sum_leaves_that_end_open():
-    log = problems.PROBLEMS["surviving"].play(np.random.default_rng(0), 1000)
+    log = problems.surviving(0.5, 0.8).play(np.random.default_rng(0), 1000)
     result = mclog.estimate(log)
     assert result.target.ci_low is not None and result.target.ci_high is None
     assert any("--return-range LOW HIGH" in note.message for note in result.notes)

@@ -22,13 +22,13 @@ def run(*arguments):
     )
 
 
-@pytest.mark.parametrize("name", ESTIMATORS)
+@pytest.mark.parametrize("name", list(ESTIMATORS)[1:])
 def test_the_first_estimator_is_the_headline_and_all_lists_every_one(name):
     target = mclog.estimate(LOG, estimator=[name, "all"], return_range=(-9, 9)).target
     assert (target.estimator, target.value) == (name, target.estimates[name])
     assert target.ci_low <= target.value <= target.ci_high
     assert target.estimates == approx(mclog.estimate(LOG, estimator="all").target.estimates)
-    assert set(target.estimates) == set(ESTIMATORS)
+    assert set(target.estimates) == set(ESTIMATORS) - {"auto"}
 
 
 def test_ordinary_has_tables_of_its_own_and_the_others_say_that_they_lack_them():

@@ -96,7 +96,7 @@ def test_an_exact_q_leaves_no_error_although_states_never_repeat():
 def test_a_v_that_is_not_the_mean_of_q_loses_the_headline():
     log = with_controls(textbook.random_log(6, episodes=400)).with_columns(pl.col("v") + 1)
     result = mclog.estimate(log, **COLUMNS)
-    assert result.target.estimator == "weighted"
+    assert result.target.estimator == "per_decision_baseline"
     assert "inconsistent_model" in [note.code for note in result.notes]
 
 

@@ -59,7 +59,7 @@ def test_a_loop_with_no_exit_gives_no_value():
     rows = {"episode": np.arange(60) // 3, "state": 0, "action": np.tile([1, 1, 0], 20), "reward": 1.0}
     log = pl.DataFrame(rows).filter(pl.int_range(60) % 6 != 0).with_columns(behavior_prob=0.5)
     result = mclog.estimate(log, target={0: 1}, **MODEL)
-    assert (result.target.estimator, result.target.estimates["model"]) == ("weighted", None)
+    assert (result.target.estimator, result.target.estimates["model"]) == ("per_decision_baseline", None)
     assert "model_endless" in codes(result)
     assert mclog.estimate(log, target={0: 1}, gamma=0.5, **MODEL).target.estimates["model"] == approx(2)
 
@@ -230,12 +230,15 @@ CONTINUOUS = LOG.with_columns(state=pl.int_range(pl.len()) / 7)
 @pytest.mark.parametrize("log", [CONTINUOUS, LOG.drop("state")], ids=["continuous", "target sees more"])
 def test_no_model_is_counted_without_a_state_that_serves(log):
     result = mclog.estimate(log, estimator=["model", "doubly_robust"])
-    assert (result.target.estimator, result.target.estimates["doubly_robust"]) == ("weighted", None)
+    assert (result.target.estimator, result.target.estimates["doubly_robust"]) == (
+        "per_decision_baseline",
+        None,
+    )
     assert "no_model" in codes(result)
 
 
 def test_the_model_is_suggested_only_where_it_could_help():
-    assert mclog.estimate(LOG).target.estimator == "weighted"
+    assert mclog.estimate(LOG).target.estimator == "per_decision_baseline"
     assert "try_model" in codes(mclog.estimate(LOG))
     assert "try_model" in codes(mclog.estimate(LOG, return_range=(-100, 100)))
     assert "try_model" not in codes(mclog.estimate(LOG, estimator="model"))

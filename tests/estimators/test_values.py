@@ -62,7 +62,9 @@ def assert_textbook(result, log, gamma=1.0, every=False):
     assert result.target.ess == close(expected["ess"])
     values = {name: expected[name] for name in ("ordinary", "weighted")}
     values["per_decision"] = float(sum(per_decision) / len(per_decision))
-    assert result.target.estimates == close(values)
+    assert {name: result.target.estimates[name] for name in values} == close(values)
+    if result.target.estimator != "weighted" and result.target.value is not None:
+        assert result.target.value == close(textbook.with_baseline(log, gamma))
     for table, truth, keys in (
         (result.states, by_state, ["state"]),
         (result.actions, by_pair, ["state", "action"]),
@@ -181,7 +183,7 @@ def test_the_logging_policy_as_target_gives_the_plain_mean():
     log = textbook.random_log(4, episodes=500)
     result, alone = mclog.estimate(log, target="behavior_prob"), mclog.estimate(log.drop("target_prob"))
     assert alone.target is None
-    assert list(result.target.estimates.values()) == approx([alone.behavior.value] * 3)
+    assert list(result.target.estimates.values()) == approx([alone.behavior.value] * 4)
     assert (result.target.ess, result.target.verdict) == (approx(500), "inconclusive")
     assert result.actions["value"].to_list() == approx(alone.actions["value"].to_list())
 

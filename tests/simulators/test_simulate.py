@@ -116,7 +116,7 @@ def test_estimate_gives_back_the_learners_q_and_policy(env, learn, gamma, tmp_pa
     path = tmp_path / "log.parquet"
     result = mclog.simulate(env, episodes=40_000, seed=6, learn=learn, gamma=gamma, output=path)
     estimate = mclog.estimate(path, gamma=gamma)
-    table = estimate.actions.select(result.actions.columns)
+    table = estimate.actions.with_columns(value="mean_return").select(result.actions.columns)
     assert_frame_equal(table, result.actions, check_dtypes=False, rel_tol=1e-9, abs_tol=1e-9)
     state = result.policy.columns[:-2]
     preferred = estimate.states.join(result.policy.filter(pl.col("prob") > 0.5), on=state)

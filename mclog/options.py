@@ -60,9 +60,14 @@ class Reading(TypedDict, total=False):
             "Cut a state column, or an element such as obs[2], into N bins or at edges a,b,c.", "COL=N", True
         ),
     ]
-    estimate_behavior: Annotated[
-        bool, Help("Count the logging policy's probabilities from the log, by state.")
+    estimate_behavior: Annotated[bool, Help("Estimate the logging policy's probabilities from the states.")]
+    clip: Annotated[float | None, Help("Cap each ratio. The weight that this removes counts as unseen.", "W")]
+    bandwidth: Annotated[
+        float | None, Help("With --density, how far from --target-action an action counts.", "H")
     ]
+    # Estimators in scikit-learn's style, which only Python can give.
+    regressor: Annotated[object, None]
+    classifier: Annotated[object, None]
     format: Annotated[
         Literal["rllib", "minari", "vw"] | None, Help("Another tool's format, where it is not recognised.")
     ]
@@ -81,6 +86,11 @@ def checked_reading(reading: Reading) -> Reading:
             raise TypeError(f"unexpected keyword argument {name!r}")
         if value is not None and (allowed := choices(name)):
             check_choice(name, value, allowed)
+    for name, least in (("clip", 1), ("bandwidth", 0)):
+        if (number := reading.get(name)) is not None:
+            check_number(name, number, least, math.inf, strict=True)
+    if reading.get("bandwidth") and not reading.get("density"):
+        raise UsageError("--bandwidth is for continuous actions, so it needs --density and --target-action.")
     return reading
 
 

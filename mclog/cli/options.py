@@ -57,6 +57,8 @@ def _described(name: str, kind: object, about: Help) -> dict[str, Any]:
         return {"help": about.text, "is_flag": True}
     if choices(name):
         return {"help": about.text, "type": click.Choice(choices(name))}
+    if kind == float | None:
+        return {"help": about.text, "metavar": about.metavar, "type": float}
     return {"help": about.text, "metavar": about.metavar, "multiple": about.repeatable}
 
 
@@ -69,7 +71,7 @@ def _only_one(context: click.Context, option: click.Parameter, given: tuple[str,
 
 def target_option(text: str, *, multiple: bool = False) -> Callable[[F], F]:
     """With `multiple`, --target-prob and --target-logp may be repeated too."""
-    kinds = "a policy table, a column of probabilities, or uniform"
+    kinds = "a policy table, a column of probabilities, uniform or always:ACTION"
     return click.option(
         "--target",
         metavar="POLICY",

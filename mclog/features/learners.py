@@ -1,7 +1,8 @@
 """Fitting a regressor or a classifier, so that no episode is predicted by a model that has seen its unit."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -46,14 +47,14 @@ class Model:
 
     estimator: Any
     mean: Floats
-    encoder: Encoder | None = None  # if the estimator takes the plain form of a matrix
+    inputs: Callable[[Floats], Floats] = np.asarray  # what the estimator takes in place of a matrix
 
     def predict(self, matrix: Floats) -> Floats:
         """A value for each row of `Encoder.matrix`, or a probability for each row and class."""
         predicted = np.zeros((len(matrix), *self.mean.shape))
         if self.estimator is None or not len(matrix):
             return predicted + self.mean
-        inputs = self.encoder.plain(matrix) if self.encoder else matrix
+        inputs = self.inputs(matrix)
         if not self.mean.ndim:
             return predicted + np.ravel(self.estimator.predict(inputs))
         predicted[:, self.estimator.classes_] = self.estimator.predict_proba(inputs)
@@ -115,8 +116,11 @@ class Learner:
         if not matrix.size or len(np.unique(labels[fitted & (weights > 0)])) < 2:
             return Model(None, mean)
         if self.estimator is None:
-            return Model(self._trees(encoder, matrix, labels, weights, fitted), mean)
-        return Model(self._given(encoder.plain(matrix), labels, weights), mean, encoder)
+            outcomes = np.eye(self.classes)[labels.astype(int)] if self.classes else labels[:, None]
+            slopes = _ridge(encoder.plain(matrix[fitted]), (outcomes - mean)[fitted], weights[fitted])
+            inputs = partial(_with_scores, encoder, slopes)
+            return Model(self._trees(encoder, inputs(matrix), labels, weights, fitted), mean, inputs)
+        return Model(self._given(encoder.plain(matrix), labels, weights), mean, encoder.plain)
 
     def _trees(
         self, encoder: Encoder, matrix: Floats, labels: Floats | Ints, weights: Floats, fitted: Bools
@@ -150,3 +154,13 @@ class Learner:
         # Systematic resampling, which takes every row once if the weights are equal.
         rows = np.cumsum(weights / weights.mean()).searchsorted(np.arange(len(weights)) + 0.5)
         return estimator.fit(inputs[rows], labels[rows])
+
+
+def _ridge(inputs: Floats, outcomes: Floats, weights: Floats) -> Floats:
+    weighted = inputs.T * weights
+    return np.linalg.solve(weighted @ inputs + 10 * np.eye(len(weighted)), weighted @ outcomes)
+
+
+def _with_scores(encoder: Encoder, slopes: Floats, matrix: Floats) -> Floats:
+    """Trees follow a sum of many features badly, so a linear fit's predictions join the features."""
+    return np.hstack([matrix, encoder.plain(matrix) @ slopes])

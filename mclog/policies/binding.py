@@ -10,6 +10,7 @@ from mclog.log.intake import Intake
 from mclog.log.layout import Needs
 from mclog.log.log import Log, View
 from mclog.log.sample import Accumulators, Sample
+from mclog.policies.fitted import fits_behavior
 from mclog.policies.holdout import Fingerprint
 from mclog.policies.specs import TargetSpec, choose_behavior
 
@@ -19,14 +20,19 @@ def view_for(log: Log, choices: Sequence[TargetSpec], needs: Needs) -> View:
     behavior = [choose_behavior(log)] if choices or needs.behavior else []
     # The test of the probabilities looks at the states and actions.
     needs = replace(needs, behavior=False) | Needs(unchecked_labels=bool(behavior))
+    if any(choice.needs.features for choice in choices):
+        needs = replace(needs, states=False)  # a model may take missing values
     for choice in (*choices, *behavior):
         needs |= choice.needs
-    return log.view(needs)
+    view = log.view(needs)
+    if behavior and log.has_states and log.reading.get("estimate_behavior"):
+        return log.view(needs | (Needs(features=True) if fits_behavior(view) else Needs(states=True)))
+    return view
 
 
 def bound(view: View, choices: Sequence[TargetSpec], gamma: float, seed: int, *, weighed: bool) -> Sample:
     """A view's episodes under these targets. The logging policy is bound only if they are `weighed`."""
-    behavior = choose_behavior(view.log).bind(view) if weighed else None
+    behavior = choose_behavior(view.log, seed).bind(view) if weighed else None
     return Sample(view, gamma, seed, [choice.bind(view) for choice in choices], behavior)
 
 

@@ -20,8 +20,10 @@ from mclog.log.log import Log, View
 from mclog.log.roles import matching
 from mclog.options import Reading, option
 from mclog.policies.counted import counted_policy, logged_actions
+from mclog.policies.fitted import fits_behavior, fitted_behavior
 from mclog.policies.functions import Classifier, FunctionTarget
 from mclog.policies.holdout import LearnedFrom, read_learned_from
+from mclog.policies.kernel import kernel_target
 from mclog.policies.table import PolicyFile, load_policy
 from mclog.policies.targets import (
     ActionColumnTarget,
@@ -84,7 +86,9 @@ def choose_target(log: Log, given: object) -> TargetSpec | None:
 def named_columns(reading: Reading) -> list[tuple[str, str]]:
     """Take the targets' roles and columns out of the reading options, for a command that accepts several."""
     options: Any = reading
-    return [(role, str(name)) for role in _COLUMN_ROLES for name in _several(options.pop(role, None))]
+    named = [(role, str(name)) for role in _COLUMN_ROLES for name in _several(options.pop(role, None))]
+    options.update({role: name for role, name in named if name.casefold() == "none"})
+    return [(role, name) for role, name in named if name.casefold() != "none"]
 
 
 def choose_targets(log: Log, given: object, columns: Sequence[tuple[str, str]]) -> list[TargetSpec]:
@@ -153,7 +157,7 @@ def _refuse_densities(log: Log, name: str) -> None:
     if log.reading.get("density"):
         raise MclogError(
             f"{name} gives probabilities of actions, which cannot be set against densities. "
-            "Log the target's density, and name it with --target-prob or --target-logp."
+            "Name a column of the target's density with --target-prob, or of its action with --target-action."
         )
 
 
@@ -162,7 +166,11 @@ def _column(log: Log, role: str, name: str) -> TargetSpec:
         chance = Chance(name, role == "target_logp")
         target = ColumnTarget(name, EXTRA + name, chance.logarithm)
         return TargetSpec(name, Needs(targets=(chance,)), lambda view: target)
-    _refuse_densities(log, name)
+    if log.reading.get("density"):
+        needs = Needs(actions=True, labels=(name,))
+        return TargetSpec(
+            name, needs, lambda view: kernel_target(view, name, EXTRA + name, choose_behavior(log).bind(view))
+        )
     if name in log.roles.columns.get(role, ()):
         return TargetSpec(name, Needs(target_action=True), lambda view: ActionColumnTarget(name, role))
     needs = Needs(actions=True, labels=(name,))
@@ -222,11 +230,23 @@ def choose_table(log: Log, policy: PolicyFile) -> TargetSpec:
     return TargetSpec(policy.name, needs, bind, policy.paths, learned_from)
 
 
-def choose_behavior(log: Log) -> TargetSpec:
-    """The logging policy: its logged probabilities, or if the user asks, its logged frequencies."""
+def choose_behavior(log: Log, seed: int = 0) -> TargetSpec:
+    """The logging policy: its logged probabilities, or if the user asks, counted or fitted ones."""
+
+    def estimated(view: View) -> Policy:
+        if "available" in log.roles and log.roles["available"] not in log.roles.columns.get("state", ()):
+            raise MclogError(
+                f"{log.name}: --estimate-behavior finds the actions' probabilities by state, but they also "
+                f"depend on {log.roles['available']}. Add that column to --state, or use --available none."
+            )
+        return (
+            fitted_behavior(view, seed)
+            if fits_behavior(view)
+            else TableTarget("counted", counted_policy(view))
+        )
+
     if log.reading.get("estimate_behavior"):
-        needs = Needs(states=log.has_states, actions=True)
-        return TargetSpec("counted", needs, lambda view: TableTarget("counted", counted_policy(view)))
+        return TargetSpec("estimated", Needs(actions=True), estimated)
     role = "behavior_prob" if "behavior_prob" in log.roles else "behavior_logp"
     policy = ColumnTarget(role, role, role == "behavior_logp")
     return TargetSpec(role, Needs(behavior=True), lambda view: policy)

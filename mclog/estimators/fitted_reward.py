@@ -1,0 +1,163 @@
+"""Doubly robust estimates where states hardly repeat: q is a regression of the return on the features.
+
+Any q leaves the estimate unbiased if v is the target's mean of it. A column of probabilities does not name
+the target's other actions, so its q must not depend on the action: q = v is then a baseline for the state.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Self
+
+import numpy as np
+import polars as pl
+
+from mclog.compiled import Floats, Ints
+from mclog.errors import MclogError, UsageError
+from mclog.estimators.base import Fit, NoModel, ScoredLog
+from mclog.estimators.doubly_robust import CorrectionSums, QReader
+from mclog.estimators.per_decision import PerDecisionFit
+from mclog.features.encoding import Encoder
+from mclog.features.learners import CrossFitted, Learner, groups_of_rows, weights_of_rows
+from mclog.features.training import training_episodes
+from mclog.log.batch import Batch
+from mclog.log.codes import Recoding
+from mclog.log.episodes import Episodes
+from mclog.log.sample import Sample
+from mclog.policies.targets import Policy
+from mclog.stats.steps import step_numbers
+
+# So many rows are put to the target at once, and so many of its choices are predicted at once.
+_STATES, _CHOICES = 10_000, 50_000
+
+
+def _inputs(features: pl.DataFrame, steps: Ints, probs: Floats, actions: pl.Series | None) -> pl.DataFrame:
+    """The target's own probability is a feature: a good target knows which actions pay."""
+    columns = {"state": features.to_struct(), "step": steps, "prob": probs}
+    if actions is not None:
+        columns |= {"action": actions} | (
+            {"name": actions.cast(pl.String)} if actions.dtype.is_numeric() else {}
+        )
+    return pl.DataFrame(columns)
+
+
+@dataclass(frozen=True)
+class ReturnModel:
+    """Gₜ, regressed on the state, the step, the action and one target's probability of it.
+
+    For a column, the last two give way to whether the target favours the logged action, with π > b. Its
+    baseline is the mean of both cases, of which the favoured one has the share `favoured` of its choices.
+    """
+
+    encoder: Encoder
+    model: CrossFitted
+    favoured: float | None
+
+    @classmethod
+    def fitted(cls, learner: Learner, episodes: Episodes, policy: Policy, target: int) -> Self:
+        batch, weights, mass = episodes.batch, episodes.weights(target), weights_of_rows(episodes)
+        probs, actions, favoured = (
+            weights.probs.probabilities(),
+            batch.frame.get_column("action", default=None),
+            None,
+        )
+        if policy.choices(_rows(batch, 0, 1)) is None:
+            ratios = np.fmin(weights.ratios.floats(), 1e100)
+            probs, actions = 1.0 * (ratios > 1), None
+            favoured = (mass * ratios) @ probs / (mass @ ratios or 1)
+        frame = _inputs(batch.features, step_numbers(episodes.offsets), probs, actions)
+        encoder = Encoder(frame)
+        model = learner.cross_fit(
+            encoder, encoder.matrix(frame), episodes.returns, mass, groups_of_rows(episodes)
+        )
+        return cls(encoder, model, favoured)
+
+    def q_and_v(self, episodes: Episodes, policy: Policy) -> tuple[Floats, Floats]:
+        """q is left at 0 where the target never takes the logged action, as its ratio is 0 there."""
+        batch, steps, groups = episodes.batch, step_numbers(episodes.offsets), groups_of_rows(episodes)
+        q, v = np.zeros((2, batch.steps))
+        for rows, probs, shares, actions in self._choices(batch, policy):
+            frame = _inputs(batch.features[rows], steps[rows], probs, actions)
+            values = self.model.predict(self.encoder.matrix(frame), groups[rows])
+            np.add.at(v, rows, shares * values)
+            if actions is not None:
+                logged = actions.eq_missing(batch.frame["action"].gather(rows).cast(actions.dtype)).to_numpy()
+                q[rows[logged]] = values[logged]
+        return q if self.favoured is None else v, v
+
+    def _choices(
+        self, batch: Batch, policy: Policy
+    ) -> Iterator[tuple[Ints, Floats, Floats, pl.Series | None]]:
+        """Row numbers, the feature `prob`, the share in v, and the actions."""
+        for first in range(0, batch.steps, _STATES):
+            part = _rows(batch, first, _STATES)
+            if self.favoured is not None:
+                for case, share in enumerate((1 - self.favoured, self.favoured)):
+                    if share > 1e-9:
+                        yield first + np.arange(part.steps), np.full(part.steps, case), share, None
+            elif (choices := policy.choices(part)) is not None:
+                for some in choices.iter_slices(_CHOICES):
+                    probs = some["prob"].to_numpy()
+                    yield first + some["state"].to_numpy(), probs, probs, some["action"]
+
+
+def _rows(batch: Batch, first: int, count: int) -> Batch:
+    """Some rows, each as an episode of its own."""
+    frame = batch.frame.slice(first, count)
+    return Batch(frame, np.arange(frame.height + 1), batch.layout)
+
+
+@dataclass(frozen=True)
+class FittedQ:
+    policies: Sequence[Policy]
+    models: Sequence[ReturnModel]
+    columns = ()
+
+    def reader(self) -> QReader:
+        return lambda episodes, target: self.models[target].q_and_v(episodes, self.policies[target])
+
+
+class Deferred:
+    """Sums nothing in the first pass. It keeps the sums of a later one, which serve both estimators."""
+
+    columns = ("features", "action")
+
+    def __init__(self, targets: int) -> None:
+        self.corrections: CorrectionSums | None = None
+
+    def update(self, episodes: Episodes) -> None:
+        pass
+
+    def merge(self, other: Self, recoding: Recoding) -> None:
+        pass
+
+
+def learner_for(sample: Sample) -> Learner:
+    """Without the extra, the other estimators still answer, and a note says how to install it."""
+    try:
+        return Learner.of(sample)
+    except UsageError:
+        raise
+    except MclogError as error:
+        raise NoModel(f"the states hardly repeat, and {error}".removesuffix(".")) from None
+
+
+@dataclass(frozen=True)
+class FittedDoublyRobust:
+    """The doubly robust estimator of this `name`, with a cross-fitted `ReturnModel` as its q."""
+
+    name: str = "doubly_robust"
+    normalised: bool = False
+    accumulator = Deferred
+
+    def fit(self, sums: Deferred, log: ScoredLog) -> Fit:
+        sample = log.sample
+        if sums.corrections is None:
+            learner, episodes = learner_for(sample), training_episodes(sample)
+            models = [ReturnModel.fitted(learner, episodes, p, n) for n, p in enumerate(sample.targets)]
+            (sums.corrections,) = sample.reduce(
+                partial(CorrectionSums, FittedQ(sample.targets, models), len(models))
+            )
+        return PerDecisionFit(
+            sums.corrections, log, self.normalised, partial(CorrectionSums, sums.corrections.q_function)
+        )

@@ -3,6 +3,8 @@
 A step's residual is δ = r + γ v(s′) − q(s, a). To first order, the model's error is the sum of the residuals,
 each times its pair's `influence`: the target's occupancy of the pair over the log's visits to it. If the
 state is Markov, nothing that came before a step predicts its residual.
+
+With sample weights, each residual is scaled by its episode's weight over its pair's `worth`.
 """
 
 from typing import NamedTuple, Self
@@ -10,7 +12,9 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from mclog.compiled import Bools, Floats, Ints, kernel
+from mclog.log.episodes import Episodes
 from mclog.mdp.tabular import PolicyInModel
+from mclog.stats.units import UnitSums
 
 # What may predict a residual, as a message names it.
 SIGNS = (
@@ -63,6 +67,7 @@ class ResidualTerms(NamedTuple):
     tested: Floats  # the weight of the pair's residuals in the test
     policy: Floats
     frequency: Floats
+    worth: Floats
     share: Floats
     later: Floats
     start: Floats  # the error from each first state
@@ -70,16 +75,19 @@ class ResidualTerms(NamedTuple):
     length: float  # of a typical episode
 
 
-def residual_terms(policy: PolicyInModel, episodes: float) -> ResidualTerms:
+def residual_terms(policy: PolicyInModel) -> ResidualTerms:
     model, (occupancy, by_stage, steps) = policy.model, policy.occupancy
     later = policy.chain.values(policy.reward, [step + 1 for step in steps]).T.copy()
     share = np.zeros_like(later)
     share[:, 0] = 1
     np.divide(by_stage.T, occupancy[:, None], out=share, where=occupancy[:, None] > 0)
     ahead = (share[model.state] * (model.moves @ later)).sum(axis=1)
-    onward = model.gamma * model.visits / np.maximum(model.followed, 1)
+    onward = model.gamma * model.visits / np.where(model.followed > 0, model.followed, 1)
     q = model.reward + model.gamma * ahead
     advantage = q - model.by_state(policy.filled * q)[model.state]
+    worth = model.worth * np.ones(len(q))
+    # A pair that the target avoids still counts in the logging policy's value, and may show a flaw.
+    tested = np.maximum(policy.influence, worth / model.episodes)
     return ResidualTerms(
         state=model.state,
         reward=model.reward,
@@ -87,20 +95,22 @@ def residual_terms(policy: PolicyInModel, episodes: float) -> ResidualTerms:
         expected=onward * ahead,
         influence=policy.influence,
         advantage=np.where(policy.kept, policy.influence * advantage, 0.0),
-        # A pair that the target avoids still counts in the logging policy's value, and may show a flaw.
-        tested=np.where(model.visits >= TESTED_VISITS, np.maximum(policy.influence, 1 / episodes), 0.0),
+        tested=np.where(model.visits >= TESTED_VISITS, tested, 0.0),
         policy=policy.filled,
         frequency=model.frequencies,
+        worth=worth,
         share=share,
         later=later,
-        start=(policy.tables[0] - policy.value) / episodes,
+        start=(policy.tables[0] - policy.value) / model.episodes,
         limit=model.limit or 0,
-        length=float(model.visits.sum() / episodes),
+        length=float(model.visits @ worth / model.episodes),
     )
 
 
 @kernel
-def _residuals(terms: ResidualTerms, pairs: Ints, reward: Floats, offsets: Ints) -> tuple[Floats, Floats]:
+def _residuals(
+    terms: ResidualTerms, pairs: Ints, reward: Floats, offsets: Ints, weights: Floats
+) -> tuple[Floats, Floats]:
     """Each step's δ, and each episode's part of the value's error."""
     state, share, later = terms.state, terms.share, terms.later
     residuals, errors = np.empty(len(pairs)), np.empty(len(offsets) - 1)
@@ -115,23 +125,24 @@ def _residuals(terms: ResidualTerms, pairs: Ints, reward: Floats, offsets: Ints)
                 for stage in range(share.shape[1] if t < last else 0):
                     ahead += share[state[pair], stage] * later[state[pairs[t + 1]], stage]
                 delta += terms.onward[pair] * ahead - terms.expected[pair]
-            error += terms.influence[pair] * delta + terms.advantage[pair]
-            residuals[t] = delta
-        errors[episode] = error
+            error += (terms.influence[pair] * delta + terms.advantage[pair]) / terms.worth[pair]
+            residuals[t] = delta * weights[episode] / terms.worth[pair]
+        errors[episode] = error * weights[episode]
     return residuals, errors
 
 
 @kernel
 def _add_signs(
     sums: Floats,
-    products: Floats,
+    squares: Floats,
     terms: ResidualTerms,
     pairs: Ints,
     residuals: Floats,
     logged: Floats,
     offsets: Ints,
-) -> None:
-    """Each sign is a bounded function, so that no step decides the test alone."""
+) -> Floats:
+    """Gives each episode's sums of products. Signs are bounded, so that no step decides the test alone."""
+    own = np.zeros((_SIGNS, len(offsets) - 1))
     for episode in range(len(offsets) - 1):
         previous, recent, earlier = 0.0, 0.0, 1.0
         for t in range(offsets[episode], offsets[episode + 1]):
@@ -140,37 +151,48 @@ def _add_signs(
             so_far, late = (earlier - 1) / (earlier + 1), (step - terms.length) / (step + terms.length)
             signs = unusual, previous, recent, so_far, late, 1.0 * (step + 1 == terms.limit)
             sums[pair, 0] += residuals[t] * residuals[t]
+            sums[pair, -1] += 1
             for sign in range(_SIGNS):
                 product = signs[sign] * residuals[t] * terms.tested[pair]
-                products[0, sign] += product
-                products[1, sign] += product * product
+                own[sign, episode] += product
+                squares[sign] += product * product
                 sums[pair, 1 + sign] += signs[sign]
                 sums[pair, 1 + _SIGNS + sign] += signs[sign] * signs[sign]
             ratio = terms.policy[pair] / b
             previous = (ratio - 1) / (ratio + 1)
             recent, earlier = 0.8 * recent + previous, min(earlier * ratio, 1e100)
+    return own
 
 
 class Residuals:
-    """Mergeable sums of one target's residuals."""
+    """Mergeable sums of one target's residuals.
 
-    def __init__(self, terms: ResidualTerms) -> None:
+    Sample weights and units tie the steps of an episode or a unit together. Where the test must allow for
+    that, it is `grouped`, and keeps sums by groups of units.
+    """
+
+    def __init__(self, terms: ResidualTerms, *, grouped: bool) -> None:
         # Where outcomes are certain, residuals are rounding, which may follow any pattern.
         self.rounding = 1e-9 * np.maximum(np.abs(terms.later).max(), np.abs(terms.reward).max())
         pairs = len(terms.state)
         self.histories = Histories(pairs, terms.limit, self.rounding)
-        self.sums, self.products = np.zeros((pairs, 1 + 2 * _SIGNS)), np.zeros((2, _SIGNS))
+        # By pair: Σδ², the sum of each sign and of its square, and the number of rows.
+        self.sums = np.zeros((pairs, 2 + 2 * _SIGNS))
+        # Of sign × δ × `tested`.
+        self.products, self.squared_products = np.zeros(_SIGNS), np.zeros(_SIGNS)
+        self.by_group = UnitSums(_SIGNS) if grouped else None
         self.low = self.high = 0.0
 
-    @property
-    def squares(self) -> Floats:
-        """Σδ² of each pair."""
-        return self.sums[:, 0]
-
-    def add(self, terms: ResidualTerms, pairs: Ints, reward: Floats, logged: Floats, offsets: Ints) -> Floats:
+    def add(
+        self, terms: ResidualTerms, episodes: Episodes, pairs: Ints, logged: Floats, weights: Floats
+    ) -> Floats:
         """`logged` is b(Aₜ|Sₜ). Gives each episode's part of the error. The parts sum to 0."""
-        residuals, errors = _residuals(terms, pairs, reward, offsets)
-        _add_signs(self.sums, self.products, terms, pairs, residuals, logged, offsets)
+        offsets = episodes.offsets
+        residuals, errors = _residuals(terms, pairs, episodes.reward, offsets, weights)
+        products = _add_signs(self.sums, self.squared_products, terms, pairs, residuals, logged, offsets)
+        self.products += products.sum(axis=1)
+        if self.by_group:
+            self.by_group.add(episodes.groups(self.by_group.groups), products)
         self.histories.add(pairs, residuals, offsets)
         self.low, self.high = min(self.low, residuals.min()), max(self.high, residuals.max())
         return errors
@@ -179,22 +201,33 @@ class Residuals:
         self.histories.merge(other.histories)
         self.sums += other.sums
         self.products += other.products
+        self.squared_products += other.squared_products
+        if self.by_group and other.by_group:
+            self.by_group.merge(other.by_group)
         self.low, self.high = min(self.low, other.low), max(self.high, other.high)
 
     @np.errstate(all="ignore")
     def markov_test(self, terms: ResidualTerms, visits: Floats) -> MarkovTest:
         """For each sign, its covariance with the weighted residuals within pairs, in standard errors."""
-        totals, squares = self.sums[:, 1 : 1 + _SIGNS], self.sums[:, 1 + _SIGNS :]
-        variances = terms.tested**2 * (self.squares / np.maximum(visits - 1, 1) + self.rounding**2)
-        shuffled = variances @ np.maximum(squares - totals**2 / visits[:, None], 1e-9 * squares)
+        deltas, totals, squares, rows = np.split(self.sums, [1, 1 + _SIGNS, 1 + 2 * _SIGNS], axis=1)
+        variances = terms.tested**2 * (deltas / np.maximum(rows - 1, 1) + self.rounding**2)[:, 0]
+        shuffled, expected = (
+            variances @ np.maximum(squares - totals**2 / rows, 1e-9 * squares),
+            variances @ squares,
+        )
         # Where a few large residuals meet large signs, the sum has a Poisson tail and not a normal one.
         # Bennett's function of the excess in its squares converts the one to the other.
-        excess = np.fmax(self.products[1] / (variances @ squares) - 1, 1e-4)
+        excess = np.fmax(self.squared_products / expected - 1, 1e-4)
         shrinkage = 2 * ((1 + excess) * np.log1p(excess) - excess) / excess**2
-        directed = np.abs(self.products[0]) * np.sqrt(shrinkage / shuffled)
-        statistics = np.nan_to_num(np.append(directed, self.histories.statistic(terms.tested > 0)))
-        testable = bool((visits @ terms.influence) ** 2 >= TESTABLE_STEPS * (visits @ terms.influence**2))
-        return MarkovTest(float(statistics.max()), SIGNS[statistics.argmax()], testable, self.squares)
+        design_effect = np.ones(_SIGNS)
+        if self.by_group:
+            design_effect = np.fmax((self.by_group.sums[0] ** 2).sum(axis=0) / expected, 1)
+        directed = np.abs(self.products) * np.sqrt(np.minimum(shrinkage, 1 / design_effect) / shuffled)
+        undirected = self.histories.statistic(terms.tested > 0, design_effect.max())
+        statistics = np.nan_to_num(np.append(directed, undirected))
+        steps = (visits @ terms.influence) ** 2 / (visits @ terms.influence**2) / design_effect.max()
+        sign = SIGNS[statistics.argmax()]
+        return MarkovTest(float(statistics.max()), sign, bool(steps >= TESTABLE_STEPS), deltas[:, 0])
 
 
 @kernel
@@ -238,7 +271,7 @@ class Histories:
         self.powers += other.powers
 
     @np.errstate(all="ignore")
-    def statistic(self, tested: Bools) -> float:
+    def statistic(self, tested: Bools, design_effect: float) -> float:
         """The χ² of the cells' means, as a normal deviate by Wilson and Hilferty's cube root."""
         counts, sums = np.moveaxis(self.cells, 2, 0)
         squares, fourths = self.powers.T[:, :, None]
@@ -251,7 +284,9 @@ class Histories:
         if (freedom := (1 - counts / visits)[used].sum()) < 0.5:
             return 0.0
         # Visits within an episode are not quite exchangeable, which many cells would show: 2% is allowed.
-        ratio = ((sums - counts * mean) ** 2 / (counts * variance))[used].sum() / (1.02 * freedom)
+        ratio = ((sums - counts * mean) ** 2 / (counts * variance))[used].sum() / (
+            1.02 * design_effect * freedom
+        )
         # A χ² has a variance of 2 a degree of freedom. The rest is for the kurtosis.
         spread = 2.6 / (9 * freedom)
         return float((np.cbrt(ratio) - 1 + spread) / np.sqrt(spread))

@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 from scipy import sparse
 
-from mclog.compiled import Floats, Ints, kernel
+from mclog.compiled import Floats, Ints, kernel, read_only
 from mclog.errors import MclogError
 from mclog.estimators.base import NoModel, ScoredLog
 from mclog.log.batch import Batch
@@ -26,33 +26,42 @@ _PILE_UP = 12
 
 
 @kernel
-def _add_rewards(sums: Floats, pairs: Ints, reward: Floats) -> None:
-    for t in range(len(pairs)):
-        sums[pairs[t], 0] += 1
-        sums[pairs[t], 1] += reward[t]
+def _add_steps(sums: Floats, pairs: Ints, reward: Floats, offsets: Ints, weights: Floats) -> None:
+    for episode, w in enumerate(weights):
+        for t in range(offsets[episode], offsets[episode + 1]):
+            sums[pairs[t], 0] += w
+            sums[pairs[t], 1] += w * w
+            sums[pairs[t], 2] += w * reward[t]
+        sums[pairs[offsets[episode + 1] - 1], 3] += w
+
+
+def sample_weights(episodes: Episodes) -> Floats:
+    """How many episodes each stands for."""
+    return read_only(np.ones(len(episodes)) if episodes.sample_weight is None else episodes.sample_weight)
 
 
 class TransitionCounts:
-    """How often each pair was taken, what it earned, and which state followed."""
+    """How often each pair was taken, what it earned, and which state followed, by sample weights w."""
 
     columns = ("pair",)
 
     def __init__(self, targets: int = 0) -> None:
         self.transitions, self.extremes = Transitions(), RewardExtremes()
-        self.sums = np.zeros((0, 2))  # visits and rewards, by pair
+        self.sums = np.zeros((0, 4))  # by pair: Σw, Σw², Σwr, and Σw of episodes' last steps
         self.starts = np.zeros(0)
         # The last pairs of the longest episodes, which may prove to have met a time limit.
         self.finals = np.zeros(0)
 
     def update(self, episodes: Episodes) -> None:
         batch, pairs, longest = episodes.batch, episodes.pairs, self.extremes.longest
-        shape = episodes.codes.pairs.count, episodes.codes.state_count
+        shape, weights = (episodes.codes.pairs.count, episodes.codes.state_count), sample_weights(episodes)
         self.extremes.add(batch.reward, batch.offsets, batch.flagged("truncated"))
         self._make_room(*shape, longest)
-        self.transitions.add(pairs, episodes.states, batch.offsets, shape)
-        _add_rewards(self.sums, pairs, batch.reward)
-        np.add.at(self.starts, episodes.states[batch.firsts], 1.0)
-        np.add.at(self.finals, pairs[batch.lasts[batch.lengths == self.extremes.longest]], 1.0)
+        self.transitions.add(pairs, episodes.states, batch.offsets, shape, episodes.sample_weight)
+        _add_steps(self.sums, pairs, batch.reward, batch.offsets, weights)
+        np.add.at(self.starts, episodes.states[batch.firsts], weights)
+        longest_ones = batch.lengths == self.extremes.longest
+        np.add.at(self.finals, pairs[batch.lasts[longest_ones]], weights[longest_ones])
 
     def merge(self, other: Self, recoding: Recoding) -> None:
         if not other.extremes.episodes:
@@ -75,29 +84,42 @@ class TransitionCounts:
         order, size = index.order, len(index.ranks) + 1
         self._make_room(len(order), size, self.extremes.longest)
         pairs, states, counts = self.transitions.distinct(index.places, index.ranks)
-        (visits, rewards), finals = self.sums[order].T, self.finals[order]
-        rows = pairs.searchsorted(np.arange(len(order) + 1, dtype=pairs.dtype))
-        moves = sparse.csr_array((counts, states, rows.astype(pairs.dtype)), (len(order), size))
-        onward = moves @ np.ones(size)
-        limit = whole.limit if whole else self._time_limit(finals, 1 - onward / np.maximum(visits, 1))
-        followed = visits - finals * (limit == self.extremes.longest)
-        moves.data = counts / np.repeat(followed, np.diff(rows))
-        if len(blind := np.flatnonzero((followed == 0) & (visits > 0))):
+        (rows, squares, rewards, lasts), finals = self.sums[order].T, self.finals[order]
+        divisor = np.where(rows > 0, rows, 1)
+        worth = np.where(rows > 0, squares / divisor, 1)
+        firsts = pairs.searchsorted(np.arange(len(order) + 1, dtype=pairs.dtype))
+        moves = sparse.csr_array((counts, states, firsts.astype(pairs.dtype)), (len(order), size))
+        limit = whole.limit if whole else self._time_limit(finals / worth, lasts / divisor)
+        ends = lasts - finals * (limit == self.extremes.longest)
+        ends[ends < 1e-9 * lasts] = 0  # weights were added up in two orders
+        followed = moves @ np.ones(size) + ends
+        moves.data = counts / np.repeat(followed, np.diff(firsts))
+        if len(blind := np.flatnonzero((followed == 0) & (rows > 0))):
             moves += sparse.csr_array(
                 (np.ones(len(blind)), (blind, np.full(len(blind), size - 1))), moves.shape
             )
-        start = np.zeros(size)
-        start[index.ranks] = self.starts[: size - 1] / max(self.extremes.episodes, 1)
-        reward = rewards / np.maximum(visits, 1)
+        start, episodes = np.zeros(size), float(self.starts.sum())
+        start[index.ranks] = self.starts[: size - 1] / (episodes or 1)
         return TabularMDP(
-            index.state, visits.copy(), followed, followed - onward, reward, moves, start, gamma, limit
+            state=index.state,
+            # One visit counts as one, whatever its weight and the rounding.
+            visits=np.round(rows / worth, 9),
+            followed=np.round(followed / worth, 9),
+            ends=ends / worth,
+            reward=rewards / divisor,
+            moves=moves,
+            start=start,
+            gamma=gamma,
+            limit=limit,
+            episodes=episodes,
+            worth=worth,
         )
 
     def _time_limit(self, finals: Floats, ending: Floats) -> int | None:
         """The longest length, if it is the clock that ends those episodes and not their state."""
         extremes, last, count = self.extremes, finals > 0, finals.sum()
         surprise = -finals[last] @ np.log(ending[last])
-        if not surprise and (count >= 5 or extremes.longest_truncated < extremes.longest):
+        if surprise < 1e-9 and (count >= 5 or extremes.longest_truncated < extremes.longest):
             return None
         # One episode has to be the longest, so it is no surprise.
         return extremes.longest if extremes.time_limit or surprise * (1 - 1 / count) > _PILE_UP else None

@@ -3,14 +3,14 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from mclog.compiled import Floats, Ints, read_only
 from mclog.diagnostics.markov import MarkovTest, Residuals, ResidualTerms, residual_terms
 from mclog.estimators.base import BEHAVIOR, Ends, Fit, ScoredLog
-from mclog.estimators.counted_model import CountedModel, SortedIndex, TransitionCounts
+from mclog.estimators.counted_model import CountedModel, SortedIndex, TransitionCounts, sample_weights
 from mclog.estimators.importance_sampling import default_interval
 from mclog.estimators.model_interval import Availability, ModelInterval
 from mclog.estimators.value_tables import ValueTables
@@ -23,7 +23,8 @@ from mclog.results.frames import nullable
 from mclog.results.page import figure, span
 from mclog.results.values import Note
 from mclog.stats.intervals import student_quantile
-from mclog.stats.moments import weighted
+from mclog.stats.moments import effective_size, weighted
+from mclog.stats.units import UnitSums, jackknife, unit_freedom
 
 # The model fails if its value lies outside the default interval at this level.
 CONTRADICTION_LEVEL = 0.999
@@ -38,17 +39,22 @@ class ModelBased:
     name, accumulator = "model", TransitionCounts
 
     def fit(self, sums: TransitionCounts, log: ScoredLog) -> Fit:
-        counted, episodes = CountedModel.of(sums, log), log.extremes.episodes
-        policies = [PolicyInModel(counted.mdp, policy) for policy in counted.policies]
-        terms = [residual_terms(policy, episodes) for policy in policies]
-        mean_return = weighted(log.moments[BEHAVIOR])[0]
-        (errors,) = log.sample.reduce(partial(ModelErrors, counted.index, terms, mean_return, episodes))
-        available = errors.availability.shares(counted.mdp)
+        counted, logged = CountedModel.of(sums, log), log.moments[BEHAVIOR]
+        model, policies = counted.mdp, [PolicyInModel(counted.mdp, policy) for policy in counted.policies]
+        terms = [residual_terms(policy) for policy in policies]
+        second_pass = SecondPass.of(log.sample, counted.index, model, terms, by_unit=log.units is not None)
+        (errors,) = log.sample.reduce(partial(ModelErrors, second_pass, weighted(logged)[0]))
+        covariance, freedom, together = errors.spread(effective_size(logged)[0])
+        available = errors.availability.shares(model, together)
         intervals = [
-            ModelInterval(policy, residuals, residuals.markov_test(own, counted.mdp.visits), available, log)
-            for policy, own, residuals in zip(policies, terms, errors.residuals, strict=True)
+            ModelInterval(
+                policy, residuals, residuals.markov_test(own, model.visits), available, degrees, log
+            )
+            for policy, own, residuals, degrees in zip(
+                policies, terms, errors.residuals, freedom[:-1], strict=True
+            )
         ]
-        fit = ModelFit(log, counted, intervals, errors.covariance)
+        fit = ModelFit(log, counted, intervals, covariance, freedom)
         fit.objections, fit.notes = fit.diagnose()
         return fit
 
@@ -62,71 +68,111 @@ def markov_test(
     """
     probs = model.frequencies if policy is None else policy
     in_model = PolicyInModel(model, TabularPolicy(probs, np.zeros(len(probs), bool)))
-    episodes = model.ends.sum() + (model.visits - model.followed).sum()  # ended, or cut at the time limit
-    terms = residual_terms(in_model, episodes)
+    terms = residual_terms(in_model)
     if policy is None:  # all its ratios are 1, so earlier actions are told apart by whether they were greedy
         terms = terms._replace(policy=model.preferring(model.greedy(in_model.tables[1]), probs / 2))
-    blank = partial(ModelErrors, index, [terms], 0.0, episodes, has_probabilities=sample.behavior is not None)
-    (errors,) = sample.reduce(blank)
+    second_pass = SecondPass.of(sample, index, model, [terms], by_unit="unit" in sample.view.log.roles)
+    (errors,) = sample.reduce(partial(ModelErrors, second_pass, 0.0))
     test: MarkovTest = errors.residuals[0].markov_test(terms, model.visits)
     return test
+
+
+class SecondPass(NamedTuple):
+    """What the pass that sums the residuals is told."""
+
+    index: SortedIndex
+    terms: Sequence[ResidualTerms]  # of each target
+    episodes: float  # that the log stands for
+    has_probabilities: bool
+    has_weights: bool
+    by_unit: bool
+
+    @classmethod
+    def of(
+        cls,
+        sample: Sample,
+        index: SortedIndex,
+        model: TabularMDP,
+        terms: Sequence[ResidualTerms],
+        *,
+        by_unit: bool,
+    ) -> Self:
+        has_weights = "sample_weight" in sample.view.log.roles
+        return cls(index, terms, model.episodes, sample.behavior is not None, has_weights, by_unit)
 
 
 class ModelErrors:
     """The second pass: residuals, and the covariance of the policies' values, the logging policy's last."""
 
-    def __init__(
-        self,
-        index: SortedIndex,
-        terms: Sequence[ResidualTerms],
-        mean_return: float,
-        count: float,
-        *,
-        has_probabilities: bool = True,
-    ) -> None:
-        self.index, self.terms, self.mean_return, self.count = index, terms, mean_return, count
-        self.has_probabilities = has_probabilities
-        self.residuals, self.availability = (
-            [Residuals(each) for each in terms],
-            Availability(len(index.state)),
+    def __init__(self, given: SecondPass, mean_return: float) -> None:
+        self.given, self.mean_return, policies = given, mean_return, len(given.terms) + 1
+        self.residuals = [Residuals(each, grouped=given.has_weights or given.by_unit) for each in given.terms]
+        self.availability, self.covariance = (
+            Availability(len(given.index.state)),
+            np.zeros((policies, policies)),
         )
-        self.covariance = np.zeros((len(terms) + 1, len(terms) + 1))
+        # For each policy, a group's part of the error, and then its part in the value.
+        self.units = UnitSums(2 * policies) if given.by_unit else None
 
     @cached_property
     def _read_pairs(self) -> Callable[[Batch], Ints]:
-        return self.index.reader()
+        return self.given.index.reader()
 
     def update(self, episodes: Episodes) -> None:
-        pairs, frequency = self._read_pairs(episodes.batch), self.terms[0].frequency
+        given, pairs, weights = self.given, self._read_pairs(episodes.batch), sample_weights(episodes)
         logged = read_only(
-            episodes.behavior_probs.probabilities() if self.has_probabilities else frequency[pairs]
+            episodes.behavior_probs.probabilities()
+            if given.has_probabilities
+            else given.terms[0].frequency[pairs]
         )
-        self.availability.add(pairs, logged)
+        self.availability.add(pairs, logged, episodes.offsets, weights)
         parts = [
-            residuals.add(terms, pairs, episodes.reward, logged, episodes.offsets)
-            for residuals, terms in zip(self.residuals, self.terms, strict=True)
+            residuals.add(terms, episodes, pairs, logged, weights)
+            for residuals, terms in zip(self.residuals, given.terms, strict=True)
         ]
-        errors = np.array([*parts, (episodes.episode_returns - self.mean_return) / self.count])
+        errors = np.array([*parts, weights * (episodes.episode_returns - self.mean_return) / given.episodes])
         self.covariance += np.einsum("ie,je->ij", errors, errors)
+        if self.units and episodes.unit is not None:
+            firsts = episodes.batch.firsts
+            sizes = [weights * np.add.reduceat((t.influence / t.worth)[pairs], firsts) for t in given.terms]
+            self.units.add(episodes.unit, np.array([*errors, *sizes, weights]))
 
     def merge(self, other: Self, recoding: Recoding) -> None:
         self.covariance += other.covariance
         self.availability.merge(other.availability)
+        if self.units and other.units:
+            self.units.merge(other.units)
         for mine, theirs in zip(self.residuals, other.residuals, strict=True):
             mine.merge(theirs)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"residuals": self.residuals, "availability": self.availability, "covariance": self.covariance}
+        return {name: vars(self)[name] for name in ("residuals", "availability", "covariance", "units")}
+
+    @np.errstate(all="ignore")
+    def spread(self, episodes: float) -> tuple[Floats, Floats, float]:
+        """The covariance, each policy's degrees of freedom, and the episodes in a typical episode's unit.
+
+        `episodes` is their effective number.
+        """
+        if not self.units:
+            return self.covariance, np.full(len(self.covariance), episodes - 1), 1.0
+        errors, sizes = np.split(self.units.sums[0], 2, axis=1)
+        shares = sizes / sizes.sum(axis=0)
+        moves = jackknife(errors, shares)
+        covariance = moves.T @ moves
+        freedom = unit_freedom(episodes * shares, covariance.diagonal() / self.covariance.diagonal())
+        return covariance, freedom, episodes * shares[:, -1] @ shares[:, -1]
 
 
 @dataclass
 class ModelFit(Fit):
-    """`covariance` is that of the policies' values: each target's, and then the logging policy's."""
+    """`covariance` and `freedom` are of the values: each target's, and then the logging policy's."""
 
     log: ScoredLog
     counted: CountedModel
     intervals: Sequence[ModelInterval]
     covariance: Floats
+    freedom: Floats
     uses_weights = False
 
     def value(self, target: int) -> float:
@@ -157,7 +203,7 @@ class ModelFit(Fit):
     def _difference_interval(self, first: int, second: int, level: float) -> Ends:
         """Sampling errors are paired. What else widens either policy's interval adds in full."""
         covariance, pair = self.covariance, [first, second]
-        errors = float(student_quantile(level, np.array(self.log.extremes.episodes - 1.0)))
+        errors = float(student_quantile(level, self.freedom[pair].min()))
         own = errors * np.sqrt(covariance[pair, pair])
         points = np.array([self.value(policy) for policy in pair])
         lows, highs = np.transpose([self._own_interval(policy, level) for policy in pair])
@@ -232,7 +278,7 @@ class ModelFit(Fit):
             )
 
     def tables(self, weighted: ValueTables) -> ValueTables:
-        """A v that is all guess is null."""
+        """A v that is all guess is null. Errors by unit are kept for the value alone."""
         index, interval, level = self.counted.index, self.intervals[0], self.log.level
         (v, q), (of_v, of_q) = interval.policy.tables, interval.table_intervals(level)
         v, names = np.where(interval.policy.unknown == 1, np.nan, v), ("value", "ci_low", "ci_high")
@@ -240,6 +286,5 @@ class ModelFit(Fit):
             [nullable(name, values[index.ranks]) for name, values in zip(names, (v, *of_v), strict=True)],
             [nullable(name, values[index.places]) for name, values in zip(names, (q, *of_q), strict=True)],
         )
-        return (
-            tables.without_intervals() if np.isnan(default_interval(self.log, BEHAVIOR, level)[0]) else tables
-        )
+        unknown = self.log.units or np.isnan(default_interval(self.log, BEHAVIOR, level)[0])
+        return tables.without_intervals() if unknown else tables

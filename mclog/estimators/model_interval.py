@@ -19,12 +19,13 @@ from mclog.stats.return_bounds import UNBOUNDED
 
 
 @kernel
-def _add_chances(sums: Floats, pairs: Ints, logged: Floats) -> None:
-    for t in range(len(pairs)):
-        inverse = 1 / max(logged[t], 1e-100)
-        sums[pairs[t], 0] += logged[t] > 1 - NEGLIGIBLE
-        sums[pairs[t], 1] += inverse
-        sums[pairs[t], 2] += inverse * inverse
+def _add_chances(sums: Floats, pairs: Ints, logged: Floats, offsets: Ints, weights: Floats) -> None:
+    for episode, w in enumerate(weights):
+        for t in range(offsets[episode], offsets[episode + 1]):
+            inverse = w / max(logged[t], 1e-100)
+            sums[pairs[t], 0] += w * (logged[t] > 1 - NEGLIGIBLE)
+            sums[pairs[t], 1] += inverse
+            sums[pairs[t], 2] += inverse * inverse
 
 
 class Availability:
@@ -37,23 +38,28 @@ class Availability:
     def __init__(self, pairs: int) -> None:
         self.sums = np.zeros((pairs, 3))
 
-    def add(self, pairs: Ints, logged: Floats) -> None:
-        _add_chances(self.sums, pairs, logged)
+    def add(self, pairs: Ints, logged: Floats, offsets: Ints, weights: Floats) -> None:
+        _add_chances(self.sums, pairs, logged, offsets, weights)
 
     def merge(self, other: Self) -> None:
         self.sums += other.sums
 
-    def shares(self, model: TabularMDP) -> Floats:
-        """A row where b is 1 allowed no other action. And Σ 1/b estimates the rows that allowed this one."""
-        (forced, total, squares), rows = self.sums.T, model.by_state(model.visits)[model.state]
-        unforced = rows - model.by_state(forced)[model.state] + forced
+    def shares(self, model: TabularMDP, together: float) -> Floats:
+        """A row where b is 1 allowed no other action. And Σ 1/b estimates the rows that allowed this one.
+
+        So many episodes may have been given an action `together`, as those of one unit.
+        """
+        (forced, total, squares), rows = self.sums.T, model.by_state(model.visits * model.worth)[model.state]
         # Poisson's upper bound, at four standard errors.
-        at_most = total + 4 * np.sqrt(squares) + 16 * squares / total
-        return np.minimum(unforced, at_most) / rows
+        at_most = total + 4 * np.sqrt(together * squares) + 16 * together * squares / total
+        return np.minimum(1 - (model.by_state(forced)[model.state] - forced) / rows, at_most / rows)
 
 
 class ModelInterval:
-    """The intervals of one policy's value and tables. `available` is each pair's share by `Availability`."""
+    """The intervals of one policy's value and tables.
+
+    `available` is each pair's share by `Availability`, and `freedom` the degrees of freedom of the variance.
+    """
 
     def __init__(
         self,
@@ -61,11 +67,11 @@ class ModelInterval:
         residuals: Residuals,
         markov: MarkovTest,
         available: Floats,
+        freedom: float,
         log: ScoredLog,
     ) -> None:
         self.policy, self.model, self.residuals, self.markov = policy, policy.model, residuals, markov
-        self.shown = policy.known * np.where(policy.kept, 1.0, available)
-        self.episodes = log.extremes.episodes
+        self.shown, self.freedom = policy.known * np.where(policy.kept, 1.0, available), freedom
         # A handful of episodes bound nothing.
         self.bounds = UNBOUNDED if 2.0 ** (1 - log.bounds.episodes) > 1 - log.level else log.bounds
         q, logged = policy.tables[1], log.moments[BEHAVIOR][0]
@@ -116,7 +122,7 @@ class ModelInterval:
 
     def errors(self, level: float) -> float:
         """The standard errors in a margin. A Markov statistic that is high, yet passes, adds its excess."""
-        student = student_quantile(level, np.array(self.episodes - 1.0))
+        student = student_quantile(level, np.array(self.freedom))
         return float(student + max(0, self.markov.statistic - 2))
 
     def interval(self, variance: float, level: float) -> tuple[float, float]:
@@ -136,13 +142,13 @@ class ModelInterval:
         model, policy = self.model, self.policy
         draws = 32 if model.size <= DENSE_STATES else 8
         noise = np.random.default_rng(0).standard_normal((2, len(model.visits), draws))
-        spread = np.sqrt(self.residuals.squares + self._surprises.max(axis=0) ** 2) / model.visits
+        spread = np.sqrt(self.markov.squares + self._surprises.max(axis=0) ** 2) / model.visits
         own = spread[:, None] * noise[0]
         advantage = policy.kept * (policy.tables[1] - policy.tables[0][model.state]) / np.sqrt(model.visits)
         rewards = model.acting(policy.filled) @ (own + advantage[:, None] * noise[1])
         v, later = policy.chain.values(rewards, tolerance=1e-3)
         # With normal noise, Student's quantile allows exactly for the few draws.
-        errors = student_quantile(level, np.array(min(draws, self.episodes - 1.0)))
+        errors = student_quantile(level, np.array(min(draws, self.freedom)))
         states, pairs = (
             self._around(value, known, np.stack([errors * np.sqrt((shifts**2).mean(axis=1))] * 2), level)
             for value, known, shifts in zip(

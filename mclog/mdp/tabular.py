@@ -30,7 +30,7 @@ class TabularMDP:
     """
 
     state: Ints
-    visits: Floats
+    visits: Floats  # with sample weights w, their effective number, (Σw)² / Σw²
     followed: Floats  # visits whose sequel is known: a state, or the end
     ends: Floats  # visits that ended their episode
     reward: Floats  # the expected reward
@@ -38,6 +38,8 @@ class TabularMDP:
     start: Floats
     gamma: float
     limit: int | None
+    episodes: float = 1.0  # that the counts stand for
+    worth: Floats | float = 1.0  # how many rows each of a pair's `visits` stands for
 
     @property
     def size(self) -> int:
@@ -49,7 +51,8 @@ class TabularMDP:
     @cached_property
     def frequencies(self) -> Floats:
         """The logging policy, as counted."""
-        return self.visits / np.maximum(self.by_state(self.visits), 1)[self.state]
+        rows = self.visits * self.worth
+        return np.divide(rows, self.by_state(rows)[self.state], out=np.zeros(len(rows)), where=rows > 0)
 
     def acting(self, policy: Floats) -> sparse.csr_array:
         """Takes the policy's mean, in each state, of anything that runs over pairs."""

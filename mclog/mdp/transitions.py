@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from mclog.compiled import Floats, Ints, kernel
 
 Codes = NDArray[np.int32]
-Table = NDArray[np.uint32]
+Table = NDArray[Any]  # of whole numbers, which take half the memory, until a step has a weight
 # Counts are kept in a full table up to this size, unless it would be mostly empty.
 MOST_CELLS = 1 << 23
 # Steps wait to be counted until there are this many, or twice the distinct transitions so far.
@@ -37,7 +37,7 @@ def _successions(pairs: Ints, states: Ints, offsets: Ints) -> Codes:
 @kernel
 def _tally(table: Table, rows: Ints, columns: Ints, pairs: Codes, states: Codes, counts: Floats) -> None:
     for i in range(len(pairs)):
-        table[rows[pairs[i]], columns[states[i]]] += np.uint32(counts[i])
+        table[rows[pairs[i]], columns[states[i]]] += counts[i]
 
 
 class Transitions:
@@ -48,15 +48,25 @@ class Transitions:
         self.table: Table = np.zeros((0, 0), np.uint32)
         self.shape, self.total, self._distinct = (0, 0), 0, 0
 
-    def add(self, pairs: Ints, states: Ints, offsets: Ints, shape: tuple[int, int]) -> None:
+    def add(
+        self, pairs: Ints, states: Ints, offsets: Ints, shape: tuple[int, int], weights: Floats | None = None
+    ) -> None:
+        """`weights` has one for each episode."""
         sources, destinations = _successions(pairs, states, offsets)
+        counts = np.broadcast_to(1.0, len(sources))
+        if weights is not None:
+            counts, self.table = (
+                np.repeat(weights, np.diff(offsets) - 1),
+                self.table.astype(float, copy=False),
+            )
         self._grow(shape, len(sources))
-        self._wait([TransitionList(sources, destinations, np.broadcast_to(1.0, len(sources)))])
+        self._wait([TransitionList(sources, destinations, counts)])
 
     def merge(self, other: Self, pairs: Ints, states: Ints) -> None:
         """`pairs` and `states` are the codes here of the other's."""
         self._grow((int(pairs.max(initial=-1)) + 1, int(states.max(initial=-1)) + 1), other.total)
         rows, columns = self.shape
+        self.table = self.table.astype(np.result_type(self.table, other.table), copy=False)
         if rows * columns <= min(MOST_CELLS, 8 * self.total) and self.total < 1 << 32:
             if self.table.shape != self.shape:
                 self.table = np.pad(self.table, [(0, n) for n in np.subtract(self.shape, self.table.shape)])

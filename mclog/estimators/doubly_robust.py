@@ -13,19 +13,23 @@ import numpy as np
 
 from mclog.compiled import Floats, Ints
 from mclog.estimators.base import Fit, ScoredLog
-from mclog.estimators.counted_model import CountedModel, SortedIndex, TransitionCounts
+from mclog.estimators.counted_model import CountedModel, SortedIndex, TransitionCounts, sample_weights
 from mclog.estimators.per_decision import PerDecisionFit, PerDecisionSums
 from mclog.log.codes import Recoding
 from mclog.log.episodes import Episodes
 from mclog.mdp.tabular import PolicyInModel
 from mclog.results.values import Note
-from mclog.stats.intervals import cell_interval
-from mclog.stats.moments import add_samples, empty_cells
+from mclog.stats.intervals import cell_interval, student_quantile
+from mclog.stats.moments import UNWEIGHTED, add_samples, empty_cells, weighted
 from mclog.stats.return_bounds import UNBOUNDED
 from mclog.stats.steps import corrections, stage_of, step_numbers
+from mclog.stats.units import UnitSums, jackknife, unit_freedom
+from mclog.stats.weights import times
 
 # The most numbers in a table of q by step.
 _MOST_CELLS = 2_000_000
+# The level at which the log must show that v is not the mean of q.
+MISMATCH_LEVEL = 0.9999
 # Gives q(Sₜ, Aₜ) and v(Sₜ) of every row, for the target with this number.
 QReader = Callable[[Episodes, int], tuple[Floats, Floats]]
 
@@ -123,6 +127,7 @@ class CorrectionSums(PerDecisionSums):
         super().__init__(targets, groups)
         self.q_function, self.columns = q_function, q_function.columns
         self.cells |= {("gap", target): empty_cells(groups) for target in range(targets)}
+        self.gaps_by_unit: dict[int, UnitSums] = {}
 
     @cached_property
     def _read(self) -> QReader:
@@ -131,20 +136,36 @@ class CorrectionSums(PerDecisionSums):
     def terms(self, episodes: Episodes, target: int, groups: Ints) -> tuple[Floats, Floats]:
         (q, v), firsts = self._read(episodes, target), episodes.offsets[:-1]
         gaps = np.add.reduceat(episodes.weights(target).ratios.floats() * q - v, firsts)
-        add_samples(self.cells["gap", target], groups, gaps)
+        add_samples(self.cells["gap", target], groups, gaps, times(UNWEIGHTED, episodes.sample_weight))
+        if episodes.unit is not None:
+            weights = sample_weights(episodes)
+            by_unit = self.gaps_by_unit.setdefault(target, UnitSums(2))
+            by_unit.add(episodes.unit, np.array([weights * gaps, weights]))
         return corrections(episodes.reward, q, v, episodes.offsets, episodes.gamma), v[firsts]
 
+    def merge(self, other: Self, recoding: Recoding) -> None:
+        super().merge(other, recoding)
+        for target, theirs in other.gaps_by_unit.items():
+            self.gaps_by_unit.setdefault(target, UnitSums(2)).merge(theirs)
+
     def __getstate__(self) -> dict[str, Any]:
-        return {"steps": self.steps, "cells": self.cells, "paired": self.paired}
+        return {name: vars(self)[name] for name in ("steps", "cells", "paired", "gaps_by_unit")}
 
 
 class DoublyRobustFit(PerDecisionFit):
+    sums: CorrectionSums
+
     def mismatched(self, target: int) -> bool:
         """Whether v is plainly not the target's mean of q, which biases the estimate."""
         gaps, starts = self.sums.cells["gap", target], self.sums.cells["start", target]
-        low, high = cell_interval(gaps, UNBOUNDED, 0.9999, off_policy=False)
+        low, high = cell_interval(gaps, UNBOUNDED, MISMATCH_LEVEL, off_policy=False)
         if gaps["low"][0] == gaps["high"][0]:
             low = high = gaps["low"]
+        if self.log.units:
+            (totals, sizes), mean = self.sums.gaps_by_unit[target].sums[0].T, weighted(gaps)
+            error = np.linalg.norm(jackknife(totals - mean * sizes, sizes))
+            margin = error * student_quantile(MISMATCH_LEVEL, unit_freedom(sizes))
+            low, high = np.minimum(low, mean - margin), np.maximum(high, mean + margin)
         rounding = 1e-5 * max(abs(starts["low"][0]), abs(starts["high"][0])) * len(self.steps[target])
         return bool(low[0] > rounding or high[0] < -rounding)
 

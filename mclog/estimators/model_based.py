@@ -203,11 +203,14 @@ class ModelFit(Fit):
     def _difference_interval(self, first: int, second: int, level: float) -> Ends:
         """Sampling errors are paired. What else widens either policy's interval adds in full."""
         covariance, pair = self.covariance, [first, second]
-        errors = float(student_quantile(level, self.freedom[pair].min()))
-        own = errors * np.sqrt(covariance[pair, pair])
+        own = student_quantile(level, self.freedom[pair]) * np.sqrt(covariance[pair, pair])
         points = np.array([self.value(policy) for policy in pair])
         lows, highs = np.transpose([self._own_interval(policy, level) for policy in pair])
         below, above = np.maximum(points - lows - own, 0), np.maximum(highs - points - own, 0)
+        freedom = self.freedom[pair].min()
+        if self.log.units:  # a heavy unit moves both values, and so matters less to their difference
+            freedom = np.sqrt(max(freedom, 1) * (self.log.units - 1))
+        errors = float(student_quantile(level, freedom))
         margin = errors * np.sqrt(max(covariance[pair, pair].sum() - 2 * covariance[first, second], 0))
         gap = points[0] - points[1]
         return gap - margin - below[0] - above[1], gap + margin + above[0] + below[1]

@@ -245,3 +245,16 @@ def test_the_model_is_suggested_only_where_it_could_help():
     narrow = LOG.with_columns(target_prob="behavior_prob")
     for log in (narrow, CONTINUOUS, LOG.drop("state"), LOG.drop("action"), LOG.drop("target_prob")):
         assert "try_model" not in codes(mclog.estimate(log))
+
+
+def test_doubly_robust_gives_up_its_own_interval_where_v_is_not_the_mean_of_q():
+    # One row in a hundred is rich, but half of those had no choice, and would have earned nothing. So v
+    # promises twice what the weighted q delivers, while the mean weight is within chance of 1.
+    row = np.arange(20_000)
+    rich, forced = row < 200, row < 100
+    action = row % 2 * ~forced
+    columns = {"state": 1 * rich, "action": action, "reward": 100.0 * rich * action}
+    log = pl.DataFrame(columns | {"behavior_prob": np.where(forced, 1, 0.5)})
+    target = mclog.estimate(log, bandit=True, target={0: 1, 1: 1}, estimator="doubly_robust").target
+    assert (target.estimator, target.value) == ("doubly_robust", approx(1))
+    assert holds(target, 0.5)

@@ -72,6 +72,7 @@ class ResidualTerms(NamedTuple):
     later: Floats
     start: Floats  # the error from each first state
     limit: int  # 0 for none
+    episodes: float
     length: float  # of a typical episode
 
 
@@ -103,6 +104,7 @@ def residual_terms(policy: PolicyInModel) -> ResidualTerms:
         later=later,
         start=(policy.tables[0] - policy.value) / model.episodes,
         limit=model.limit or 0,
+        episodes=float(model.episodes),
         length=float(model.visits @ worth / model.episodes),
     )
 
@@ -210,6 +212,7 @@ class Residuals:
     def markov_test(self, terms: ResidualTerms, visits: Floats) -> MarkovTest:
         """For each sign, its covariance with the weighted residuals within pairs, in standard errors."""
         deltas, totals, squares, rows = np.split(self.sums, [1, 1 + _SIGNS, 1 + 2 * _SIGNS], axis=1)
+        rows = np.maximum(rows, 1)  # these episodes may lack a pair that others in the log have
         variances = terms.tested**2 * (deltas / np.maximum(rows - 1, 1) + self.rounding**2)[:, 0]
         shuffled, expected = (
             variances @ np.maximum(squares - totals**2 / rows, 1e-9 * squares),

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -42,18 +42,14 @@ class ModelBased:
         counted, logged = CountedModel.of(sums, log), log.moments[BEHAVIOR]
         model, policies = counted.mdp, [PolicyInModel(counted.mdp, policy) for policy in counted.policies]
         terms = [residual_terms(policy) for policy in policies]
-        second_pass = SecondPass.of(log.sample, counted.index, model, terms, by_unit=log.units is not None)
-        (errors,) = log.sample.reduce(partial(ModelErrors, second_pass, weighted(logged)[0]))
+        errors = _second_pass(log.sample, counted.index, terms, weighted(logged)[0], by_unit=bool(log.units))
         covariance, freedom, together = errors.spread(effective_size(logged)[0])
-        available = errors.availability.shares(model, together)
-        intervals = [
-            ModelInterval(
-                policy, residuals, residuals.markov_test(own, model.visits), available, degrees, log
+        available, intervals = errors.availability.shares(model, together), []
+        for target, residuals in enumerate(errors.residuals):
+            markov = residuals.markov_test(terms[target], model.visits)
+            intervals.append(
+                ModelInterval(policies[target], residuals, markov, available, freedom[target], log)
             )
-            for policy, own, residuals, degrees in zip(
-                policies, terms, errors.residuals, freedom[:-1], strict=True
-            )
-        ]
         fit = ModelFit(log, counted, intervals, covariance, freedom)
         fit.objections, fit.notes = fit.diagnose()
         return fit
@@ -71,46 +67,39 @@ def markov_test(
     terms = residual_terms(in_model)
     if policy is None:  # all its ratios are 1, so earlier actions are told apart by whether they were greedy
         terms = terms._replace(policy=model.preferring(model.greedy(in_model.tables[1]), probs / 2))
-    second_pass = SecondPass.of(sample, index, model, [terms], by_unit="unit" in sample.view.log.roles)
-    (errors,) = sample.reduce(partial(ModelErrors, second_pass, 0.0))
-    test: MarkovTest = errors.residuals[0].markov_test(terms, model.visits)
-    return test
+    errors = _second_pass(sample, index, [terms], 0.0, by_unit="unit" in sample.view.log.roles)
+    return errors.residuals[0].markov_test(terms, model.visits)
 
 
-class SecondPass(NamedTuple):
-    """What the pass that sums the residuals is told."""
+def _second_pass(
+    sample: Sample, index: SortedIndex, terms: Sequence[ResidualTerms], mean_return: float, *, by_unit: bool
+) -> "ModelErrors":
+    grouped = by_unit or "sample_weight" in sample.view.log.roles
+    given = SecondPass(index, terms, mean_return, sample.behavior is not None, by_unit, grouped)
+    errors: ModelErrors = sample.reduce(partial(ModelErrors, given))[0]
+    return errors
+
+
+@dataclass(frozen=True)
+class SecondPass:
+    """What the pass that sums the residuals is told. For `grouped`, see `Residuals`."""
 
     index: SortedIndex
     terms: Sequence[ResidualTerms]  # of each target
-    episodes: float  # that the log stands for
+    mean_return: float
     has_probabilities: bool
-    has_weights: bool
     by_unit: bool
-
-    @classmethod
-    def of(
-        cls,
-        sample: Sample,
-        index: SortedIndex,
-        model: TabularMDP,
-        terms: Sequence[ResidualTerms],
-        *,
-        by_unit: bool,
-    ) -> Self:
-        has_weights = "sample_weight" in sample.view.log.roles
-        return cls(index, terms, model.episodes, sample.behavior is not None, has_weights, by_unit)
+    grouped: bool
 
 
 class ModelErrors:
     """The second pass: residuals, and the covariance of the policies' values, the logging policy's last."""
 
-    def __init__(self, given: SecondPass, mean_return: float) -> None:
-        self.given, self.mean_return, policies = given, mean_return, len(given.terms) + 1
-        self.residuals = [Residuals(each, grouped=given.has_weights or given.by_unit) for each in given.terms]
-        self.availability, self.covariance = (
-            Availability(len(given.index.state)),
-            np.zeros((policies, policies)),
-        )
+    def __init__(self, given: SecondPass) -> None:
+        self.given, policies = given, len(given.terms) + 1
+        self.residuals = [Residuals(each, grouped=given.grouped) for each in given.terms]
+        self.availability = Availability(len(given.index.state))
+        self.covariance = np.zeros((policies, policies))
         # For each policy, a group's part of the error, and then its part in the value.
         self.units = UnitSums(2 * policies) if given.by_unit else None
 
@@ -130,7 +119,8 @@ class ModelErrors:
             residuals.add(terms, episodes, pairs, logged, weights)
             for residuals, terms in zip(self.residuals, given.terms, strict=True)
         ]
-        errors = np.array([*parts, weights * (episodes.episode_returns - self.mean_return) / given.episodes])
+        parts.append(weights * (episodes.episode_returns - given.mean_return) / given.terms[0].episodes)
+        errors = np.array(parts)
         self.covariance += np.einsum("ie,je->ij", errors, errors)
         if self.units and episodes.unit is not None:
             firsts = episodes.batch.firsts

@@ -163,9 +163,12 @@ def test_a_model_that_importance_sampling_contradicts_is_set_aside(monkeypatch):
 )
 def test_the_state_can_be_tested_with_no_target(wins, episodes, expected, probabilities):
     frame = two_steps(*wins).filter(pl.col("episode") < episodes).drop("target_prob")
+    frame = pl.concat([frame, frame.head(1).with_columns(pl.col("episode", "state") + 999)])
     with open_log(frame if probabilities else frame.drop("behavior_prob"), {}) as log:
         view = view_for(log, [], Needs(states=True, actions=True, behavior=probabilities))
         sample = bound(view, [], 1.0, 0, weighed=probabilities)
+        sample.reduce(TransitionCounts)  # the codes get a pair that the tested episodes lack
+        sample = sample.where(lambda batch: batch.lengths == 2)
         (counts,) = sample.reduce(TransitionCounts)
         index = SortedIndex.of(sample.codes)
         test = markov_test(sample, index, counts.mdp(index, 1.0))

@@ -20,8 +20,8 @@ from intervals import holds, rival_width
 
 import mclog
 
-RUNS = {200: 200, 5_000: 100, 100_000: 60}
-SAMPLING = ("weighted", "ordinary", "per_decision", "weighted_per_decision")
+RUNS = {200: 100, 5_000: 60, 100_000: 10}
+SAMPLING = ("weighted", "ordinary", "per_decision", "weighted_per_decision", "per_decision_baseline")
 COLUMNS = ["state", "action", "next_state", "prob", "reward"]
 
 
@@ -146,7 +146,7 @@ def trial(problem: Problem, episodes: int, runs: int) -> dict[str, float]:
     for log in logs(problem, episodes, runs):
         estimate = partial(mclog.estimate, log, tables=False)
         target = estimate(estimator=["model", "all"]).target
-        # A user who asks for the model gets its headline, which may be weighted.
+        # A user who asks for the model gets its headline, which may be the default's.
         values = target.estimates | {"model": target.value}
         row = {name: None if value is None else (value - truth) ** 2 for name, value in values.items()}
         row |= {"steps": log.height / episodes, "used": target.estimator == "model"}
@@ -154,9 +154,8 @@ def trial(problem: Problem, episodes: int, runs: int) -> dict[str, float]:
         row |= {"closed": target.width is not None, "width": target.width or np.inf}
         if episodes <= 5_000:
             row["rival width"] = rival_width(log)
-            for name in ("weighted", "weighted_per_decision", "doubly_robust"):
-                row[f"{name} holds"] = holds(estimate(estimator=name).target, truth)
-            row["bootstrap holds"] = holds(estimate(interval="bootstrap").target, truth)
+            row["doubly_robust holds"] = holds(estimate(estimator="doubly_robust").target, truth)
+            row["bootstrap holds"] = holds(estimate(estimator="weighted", interval="bootstrap").target, truth)
         rows.append(row)
     frame = pl.DataFrame(rows, infer_schema_length=None).cast(pl.Float64)
     means = frame.select(pl.exclude("^.*width$").mean(), pl.col("^.*width$").median()).fill_null(np.nan)
@@ -172,7 +171,7 @@ def main() -> None:
     problems = {name: (MARKOV | FAILURES)[name]() for name in given.problems}
     errors = ["weighted", "best IS", "doubly_robust", "weighted_doubly_robust", "model"]
     shares = ["used", "closed", "holds", "difference holds"]
-    others = [f"{name} holds" for name in ("weighted", "weighted_per_decision", "doubly_robust", "bootstrap")]
+    others = [f"{name} holds" for name in ("doubly_robust", "bootstrap")]
     for episodes in given.episodes:
         runs, ratios = given.runs or RUNS.get(episodes, 100), []
         header = ["problem", "steps", *errors, *shares, "width / Cressie–Read", *others]

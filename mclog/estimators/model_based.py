@@ -271,13 +271,13 @@ class ModelFit(Fit):
             )
 
     def tables(self, weighted: ValueTables) -> ValueTables:
-        """A v that is all guess is null. Errors by unit are kept for the value alone."""
+        """A v that is all guess is null."""
         index, interval, level = self.counted.index, self.intervals[0], self.log.level
-        (v, q), (of_v, of_q) = interval.policy.tables, interval.table_intervals(level)
+        (v, q), (of_v, of_q) = interval.policy.tables, interval.table_intervals(self.log.single_look(level))
         v, names = np.where(interval.policy.unknown == 1, np.nan, v), ("value", "ci_low", "ci_high")
         tables = weighted.with_columns(
             [nullable(name, values[index.ranks]) for name, values in zip(names, (v, *of_v), strict=True)],
             [nullable(name, values[index.places]) for name, values in zip(names, (q, *of_q), strict=True)],
         )
-        unknown = self.log.units or np.isnan(default_interval(self.log, BEHAVIOR, level)[0])
+        unknown = np.isnan(default_interval(self.log, BEHAVIOR, level)[0])
         return tables.without_intervals() if unknown else tables

@@ -135,8 +135,8 @@ def _sensitivity(evaluation: Evaluation, target: int, difference: Value, level: 
     margin, now, episodes = difference.width / 2, log.single_look(level), log.extremes.episodes
     error = float(np.fmin(log.paired.errors(target, BEHAVIOR).error[0], np.inf))
     # No size of log shows what its unlogged actions earn.
-    evidence = log.paired.evidence(target)
-    blind = float(np.nan_to_num(evidence.unlogged * doubt(evidence, log.bounds).reach.mean()).sum())
+    unlogged = float(log.paired.unlogged(target)[0])
+    blind = unlogged and unlogged * float(doubt(log.paired.evidence(target), log.bounds).reach.mean())
     is_asked = detect and not (log.sample.reward and not detect.relative)
     if detect and is_asked and (wanted := abs(detect.given(evaluation.point(BEHAVIOR))) - blind) > 0:
         needed = episodes

@@ -55,7 +55,7 @@ class ReturnSums:
     ) -> tuple[Paired, int | None]:
         """The default estimates, and about how many units there are if some have several episodes."""
         units, bounds = repeating_units(self.paired), self.extremes.bounds(gamma, return_range)
-        bounds = bounds.with_tails(self.tails.shapes(), self.paired.spread())
+        bounds = bounds.with_tails(self.tails, self.paired.spread(), self.extremes.longest == 1)
         bounds = (
             bounds._replace(episodes=min(bounds.episodes, units or np.inf)) if not bounds.given else bounds
         )

@@ -342,9 +342,9 @@ class Paired:
             return self.value(BEHAVIOR) + gain
         weight, logged = self._mean_weight(policy), self.cells[BEHAVIOR]
         value = np.where(weight > 1e-9, self.value(BEHAVIOR) + gain / weight, weighted(self.cells[policy]))
-        return np.clip(
-            value, np.fmin(self.bounds.low, logged["low"]), np.fmax(self.bounds.high, logged["high"])
-        )
+        # Where returns have no bound, those observed keep a few wild weights from throwing the value far off.
+        low, high = (end if np.isfinite(end) else np.nan for end in (self.bounds.low, self.bounds.high))
+        return np.clip(value, np.fmin(low, logged["low"]), np.fmax(high, logged["high"]))
 
     def baseline_helps(self) -> Bools:
         return (self.episodes >= MANY) & (not self.bounds.at_the_end)
@@ -447,6 +447,9 @@ class Paired:
         spread, thinning = errors.error * np.sqrt(size), self._thinning()
         if policy == BEHAVIOR:
             return Evidence(errors, size, spread, returns, np.zeros((2, 1)), 0.0, thinning)
+        # A target that shifts a sum of many steps shifts its extremes too.
+        gain = np.nan_to_num(errors.value - self.value(BEHAVIOR))
+        returns += [np.clip(gain, -self.bounds.gaps[0], 0), np.clip(gain, 0, self.bounds.gaps[1])]
         # The few episodes that count for a target may all happen to be alike.
         spread = np.fmax(spread, self.evidence(BEHAVIOR).spread)
         return Evidence(errors, size, spread, returns, self._peaks(policy), self.unlogged(policy), thinning)

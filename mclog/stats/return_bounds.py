@@ -22,6 +22,7 @@ class ReturnBounds(NamedTuple):
     given: bool = False  # the user vouches for it
     episodes: float = math.inf  # how many independent episodes it was read from
     shapes: tuple[float, float] = (0.0, 0.0)  # ξ of the lower and of the upper tail
+    gaps: tuple[float, float] = (0.0, 0.0)  # how far past the extreme returns others may well lie
     spread: float = 0.0  # the standard deviation
     fade: float = 0.0  # the share of the range that one undiscounted step settles
     at_the_end: bool = False  # whether every return is settled by the last step alone
@@ -41,13 +42,14 @@ class ReturnBounds(NamedTuple):
         low, high = (-np.inf, np.inf) if 2.0 ** (1 - self.episodes) > 1 - level else (self.low, self.high)
         return np.array([np.minimum(returns[0], low), np.maximum(returns[1], high)])
 
-    def with_tails(self, shapes: tuple[float, float], spread: float) -> Self:
+    def with_tails(self, tails: "ReturnTails", spread: float, one_step: bool) -> Self:
         """A tail with an infinite variance has no bound, unless the user gave one."""
         if self.given:
             return self
+        shapes, gaps = tails.shapes(), (0.0, 0.0) if one_step else tails.gaps()
         low = -math.inf if shapes[0] >= INFINITE_TAIL else self.low
         high = math.inf if shapes[1] >= INFINITE_TAIL else self.high
-        return self._replace(low=low, high=high, shapes=shapes, spread=spread)
+        return self._replace(low=low, high=high, shapes=shapes, gaps=gaps, spread=spread)
 
 
 UNBOUNDED = ReturnBounds(-math.inf, math.inf)
@@ -155,6 +157,11 @@ class ReturnTails:
 
     def shapes(self) -> tuple[float, float]:
         return _tail_shape(self.sides[0]), _tail_shape(self.sides[1])
+
+    def gaps(self) -> tuple[float, float]:
+        """The span of the ten most extreme, unless they pile up at a limit, as clicks do."""
+        lower, upper = (np.ptp(side[-10:]) * (len(np.unique(side[-10:])) > 2) for side in self.sides)
+        return lower, upper
 
 
 def _tail_shape(ascending: Floats) -> float:

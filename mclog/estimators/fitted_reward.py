@@ -14,8 +14,9 @@ import polars as pl
 
 from mclog.compiled import Floats, Ints
 from mclog.errors import MclogError, UsageError
-from mclog.estimators.base import Fit, NoModel, ScoredLog
+from mclog.estimators.base import Ends, Fit, NoModel, ScoredLog
 from mclog.estimators.doubly_robust import CorrectionSums, QReader
+from mclog.estimators.importance_sampling import default_interval
 from mclog.estimators.per_decision import PerDecisionFit
 from mclog.features.encoding import Encoder
 from mclog.features.learners import CrossFitted, Learner, groups_of_rows, weights_of_rows
@@ -24,6 +25,7 @@ from mclog.log.batch import Batch
 from mclog.log.codes import Recoding
 from mclog.log.episodes import Episodes
 from mclog.log.sample import Sample
+from mclog.policies.fitted import FittedBehavior
 from mclog.policies.targets import Policy
 from mclog.stats.steps import step_numbers
 
@@ -132,6 +134,21 @@ class Deferred:
         pass
 
 
+class FittedBehaviorFit(PerDecisionFit):
+    """With fitted probabilities. The models' errors stop shrinking where a log outgrows their draw."""
+
+    def interval(self, target: int, level: float, minus: int | None = None) -> Ends:
+        ends = np.ravel(self.paired.interval(target, level, minus))
+        behavior = self.log.sample.behavior
+        assert isinstance(behavior, FittedBehavior)
+        if np.isfinite(ends).all():
+            ends = ends.mean() + (ends - ends.mean()) * max(self.log.extremes.steps / behavior.rows, 1) ** 0.5
+        if super().interval(target, level, minus) is None:
+            # Importance sampling is biased here, so its interval may widen this one but not replace it.
+            ends = np.append(ends, default_interval(self.log, target, level, minus))
+        return ends.min(), ends.max()
+
+
 def learner_for(sample: Sample) -> Learner:
     """Without the extra, the other estimators still answer, and a note says how to install it."""
     try:
@@ -158,6 +175,7 @@ class FittedDoublyRobust:
             (sums.corrections,) = sample.reduce(
                 partial(CorrectionSums, FittedQ(sample.targets, models), len(models))
             )
-        return PerDecisionFit(
+        kind = FittedBehaviorFit if isinstance(sample.behavior, FittedBehavior) else PerDecisionFit
+        return kind(
             sums.corrections, log, self.normalised, partial(CorrectionSums, sums.corrections.q_function)
         )

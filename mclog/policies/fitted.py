@@ -62,6 +62,7 @@ class FittedBehavior(Policy):
     encoder: Encoder
     model: CrossFitted
     calibration: Calibration
+    rows: int  # that it was fitted on
     report: str
 
     def reader(self) -> Reader:
@@ -105,7 +106,7 @@ def fitted_behavior(view: View, seed: int) -> FittedBehavior:
     probs, taken, weights = model.predict(matrix[:_ROWS], groups[:_ROWS]), taken[:_ROWS], weights[:_ROWS]
     calibration = Calibration.likeliest(probs, taken, weights, shares)
     report = _report(calibration(probs), taken, weights, shares)
-    return FittedBehavior("fitted", actions, encoder, model, calibration, report)
+    return FittedBehavior("fitted", actions, encoder, model, calibration, len(matrix), report)
 
 
 def _places(episodes: Episodes, actions: pl.Series) -> Ints:

@@ -236,8 +236,14 @@ def _log_notes(evaluation: Evaluation) -> Iterator[Note]:
         yield Note("closing_rows", f"Rows that close an episode hold no decision, and are left out: {rows}.")
     if message := similar_labels(log.sample.codes):
         yield Note("similar_labels", message)
-    if log.sample.behavior and reading.get("estimate_behavior"):
+    told = [
+        note for policy in (log.sample.behavior, *log.sample.targets) if policy and (note := policy.note())
+    ]
+    yield from (Note(*note) for note in told)
+    if log.sample.behavior and reading.get("estimate_behavior") and not log.sample.behavior.note():
         yield stock.ESTIMATED_BEHAVIOR
+    if "clipped" in sums:
+        yield from sums["clipped"].notes(log.names)
     for problem in evaluation.problems if log.targets else ():
         yield Note("impossible_probabilities", f"{problem.message} So there is no interval and no verdict.")
     if log.targets:

@@ -22,6 +22,7 @@ from mclog.log.intake import Intake
 from mclog.log.log import Log
 from mclog.log.sample import Accumulators, OfReward, Sample
 from mclog.policies.binding import Fingerprinting, bound, first_pass, held_out, learned_here
+from mclog.policies.fitted import FittedBehavior
 from mclog.policies.specs import TargetSpec
 from mclog.results.check import Finding
 from mclog.results.page import figure
@@ -112,11 +113,15 @@ def evaluate(log: Log, choices: Sequence[TargetSpec], settings: Settings, extras
     refuted = set(range(len(choices)) if tests and tests[0].problems else ())
     if "propensity" in sums:
         skip = learned if extras.faults_allowed else ()
+        if isinstance(sample.behavior, FittedBehavior):  # whose errors raise the mean weight a little
+            skip = range(len(choices))
         tests.append(test_propensities(sums["propensity"], behavior_column(log), sample.targets, skip=skip))
         refuted |= tests[-1].refuted
 
     probs = sums.get("target_probs")
     hazards = [probs.hazard(target, sample.codes) if probs else 0.0 for target in range(len(choices))]
+    if "clipped" in sums:
+        hazards = list(hazards + sums["clipped"].shares())
 
     def of_reward(reward: str) -> Evaluation:
         returns, is_first = sums[OfReward(reward, "weighted")], reward == log.reward_names[0]

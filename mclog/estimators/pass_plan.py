@@ -1,7 +1,7 @@
 """What the first pass of an evaluation reads, and what it sums."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -9,6 +9,7 @@ from mclog.diagnostics.overlap import TargetProbs
 from mclog.diagnostics.propensity import PropensitySums
 from mclog.errors import UsageError
 from mclog.estimators.base import Estimator
+from mclog.estimators.clipping import ClippedWeight
 from mclog.estimators.importance_sampling import Auto, ReturnSums
 from mclog.estimators.other_intervals import BettingBound
 from mclog.estimators.risk import ReturnDistributions
@@ -20,6 +21,7 @@ from mclog.log.layout import Needs
 from mclog.log.log import Log, View
 from mclog.log.sample import Accumulators, Filter, OfReward, hardly_repeat
 from mclog.policies.binding import view_for
+from mclog.policies.fitted import fits_behavior
 from mclog.policies.specs import TargetSpec
 
 _UNTABULAR = {
@@ -75,6 +77,11 @@ def plan_pass(log: Log, choices: Sequence[TargetSpec], settings: Settings, extra
         view = view_for(log, choices, needs)
     discrete = "action" in log.roles and not log.reading.get("density")
     untabular = _UNTABULAR.get(rare or "" if discrete else "actions")
+    fitted_behavior = bool(choices) and fits_behavior(view)
+    if fitted_behavior or (counting and rare == "states" and labels.actions):
+        fitted = {new.name: new for new in (_on_features(each, fitted_behavior) for each in estimators)}
+        if list(fitted.values()) != list(estimators):
+            return plan_pass(log, choices, replace(settings, estimators=tuple(fitted.values())), extras)
 
     skipped = None if extras.tables else rare
     pair_table = extras.tables is not False and labels.actions and not skipped
@@ -86,6 +93,8 @@ def plan_pass(log: Log, choices: Sequence[TargetSpec], settings: Settings, extra
         blanks["propensity"] = partial(PropensitySums, count)
     if settings.interval == "bound" and settings.return_range:
         blanks["bound"] = partial(BettingBound, count, *settings.return_range)
+    if cap := log.reading.get("clip"):
+        blanks["clipped"] = partial(ClippedWeight, count, cap)
     if settings.quantiles or settings.cvar:
         blanks["risk"] = partial(ReturnDistributions, count, settings.quantiles, settings.cvar)
 
@@ -98,6 +107,20 @@ def plan_pass(log: Log, choices: Sequence[TargetSpec], settings: Settings, extra
     }
     blanks = {**of_rewards, **blanks, **extras.blanks}
     return PassPlan(view, blanks, estimators, owners, bool(counting), untabular, rare)
+
+
+def _on_features(estimator: Estimator, fitted_behavior: bool) -> Estimator:
+    """The form that an estimator takes where models are fitted to the features.
+
+    The errors of fitted probabilities bias importance sampling. A doubly robust estimate feels only their
+    product with the errors of q, so it is the default there.
+    """
+    from mclog.estimators.doubly_robust import DoublyRobust
+    from mclog.estimators.fitted_reward import FittedDoublyRobust
+
+    if isinstance(estimator, DoublyRobust) and not estimator.column_q:
+        return FittedDoublyRobust(estimator.name, estimator.normalised)
+    return FittedDoublyRobust() if fitted_behavior and estimator.name == "auto" else estimator
 
 
 def _refuse_clashes(log: Log, targets: int, settings: Settings) -> None:
@@ -126,7 +149,7 @@ def _needs(log: Log, columns: Mapping[str, set[str]]) -> Needs:
     if "pair" in next(iter(columns.values())):
         log.roles.require("action")
     wanted = set().union(*columns.values())
-    numbers = [
-        log.roles.named(name, "the estimator") for name in sorted(wanted - {"state", "action", "pair"})
-    ]
-    return Needs(states="state" in wanted, actions="action" in wanted, numbers=tuple(numbers))
+    named = sorted(wanted - {"state", "action", "pair", "features"})
+    numbers = tuple(log.roles.named(name, "the estimator") for name in named)
+    states, actions, features = (name in wanted for name in ("state", "action", "features"))
+    return Needs(states=states, actions=actions, features=features, numbers=numbers)

@@ -101,9 +101,9 @@ class Episodes(CodedBatch):
         if target not in self._weights:
             probs = self._read_targets[target](self)
             settings = self.behavior_probs, self.reward, self.offsets, self.gamma
-            self._weights[target] = ImportanceWeights(probs, *settings)
+            self._weights[target] = ImportanceWeights(probs, *settings, self.batch.layout.reading.get("clip"))
         if self._latest not in (None, self._weights[target]):
-            for name in ("ratios", "products"):
+            for name in ("uncapped", "ratios", "products"):
                 vars(self._latest).pop(name, None)
         self._latest = self._weights[target]
         return self._latest
@@ -132,13 +132,24 @@ class ImportanceWeights:
     """One target's weights. They are `Scaled`, so that none overflows: `.floats()` gives plain numbers."""
 
     def __init__(
-        self, probs: ActionProbs, behavior: ActionProbs, reward: Floats, offsets: Ints, gamma: float
+        self,
+        probs: ActionProbs,
+        behavior: ActionProbs,
+        reward: Floats,
+        offsets: Ints,
+        gamma: float,
+        cap: float | None,
     ) -> None:
         self.probs, self._behavior, self._reward, self._offsets = probs, behavior, reward, offsets
-        self._gamma = gamma
+        self._gamma, self._cap = gamma, cap
 
     @remembered
     def ratios(self) -> Scaled:
+        """Each row's ratio, under the cap of --clip."""
+        return scaled(np.minimum(self.uncapped.floats(), self._cap)) if self._cap else self.uncapped
+
+    @remembered
+    def uncapped(self) -> Scaled:
         """π(Aₜ|Sₜ) / b(Aₜ|Sₜ), for each row."""
         target, behavior = self.probs, self._behavior
         if target.logarithm or behavior.logarithm or behavior.values.min() < 1e-200:

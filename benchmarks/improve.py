@@ -1,16 +1,19 @@
 #!/usr/bin/env python3
 """What each method of `improve` truly gains, and how often it loses, against exact values.
 
-improve.py [--runs N] [--problems NAME ...] [--methods NAME ...]
+improve.py [--runs N] [--rival-runs N] [--problems NAME ...]
 improve.py --rounds [--runs N]
+improve.py --rules [--runs N]
 
 Needs the bench extra. A logger's ε is how often it acts at random in place of its usual action, which is the
 optimal one unless the problem says otherwise. γ is 1.
 """
 
 import argparse
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -28,8 +31,10 @@ from accuracy import (
 from intervals import holds
 
 import mclog
+from mclog.policies.rules import RuleList
+from mclog.policies.table import load_policy
 
-METHODS = ("auto", "greedy", "iterate", "control", "model", "safe")
+RIVALS = ("greedy", "iterate", "control", "model", "safe")
 # So small a loss is rounding.
 ROUNDING = 1e-9
 
@@ -142,43 +147,34 @@ class Judge:
         return mclog.solve(self.problem.env, policy=whole, max_steps=self.problem.max_steps).value
 
 
-def trial(problem: Problem, episodes: int, runs: int, methods: list[str]) -> dict[str, np.ndarray]:
-    """Each method's true gain in each run, and whether the default's held-out intervals held the truth."""
-    judge, rows = Judge(problem._replace(target=None)), []
-    for log in logs(judge.problem, episodes, runs):
-        row = {}
-        for method in methods:
+def trial(problem: Problem, episodes: int, runs: dict[str, int]) -> dict[str, np.ndarray]:
+    """Each method's true gain in each of its runs, and whether the default's intervals held the truth."""
+    judge, found = Judge(problem._replace(target=None)), defaultdict(list)
+    for run, log in enumerate(logs(judge.problem, episodes, max(runs.values()))):
+        for method in (method for method in runs if run < runs[method]):
             result = mclog.improve(log, method=method)
-            row[method] = (value := judge.value(result.policy)) - judge.usual
+            found[method].append(gain := judge.value(result.policy) - judge.usual)
             if method == "auto":
-                target = result.holdout.target
-                row |= {
-                    "holds": holds(target, value),
-                    "difference holds": holds(target.difference, row[method]),
-                }
-        rows.append(row)
-    return {key: np.array([row[key] for row in rows]) for key in rows[0]}
+                found["holds"].append(holds(result.holdout.target, judge.usual + gain))
+                found["difference holds"].append(holds(result.holdout.target.difference, gain))
+    return {key: np.array(values) for key, values in found.items()}
 
 
-def compare_methods(names: list[str], runs: int, methods: list[str]) -> None:
+def compare_methods(names: list[str], runs: dict[str, int]) -> None:
     print(
-        f"{runs} runs. Each method's mean gain, and the share of runs in which it is worse than the logger.\n"
+        f"Each method's mean gain, and the share of runs in which it is worse than the logger. Runs: {runs}\n"
     )
-    header = ["problem (ε)", "episodes", *methods, "share of the best gain", "holds", "difference holds"]
+    header = ["problem (ε)", "episodes", *runs, "share of the best gain", "holds", "difference holds"]
     print(f"| {' | '.join(header)} |\n|---|{'--:|' * (len(header) - 1)}")
     shares = []
     for name in names:
         make, episodes = PROBLEMS[name]
-        found = trial(make(), episodes, runs, methods)
-        cells = [f"{found[m].mean():+.3g} ({(found[m] < -ROUNDING).mean():.0%})" for m in methods]
+        found = trial(make(), episodes, runs)
+        cells = [f"{found[m].mean():+.3g} ({(found[m] < -ROUNDING).mean():.0%})" for m in runs]
         # Where no method gains, keeping the logger is the best that can be done.
-        best = max(found[method].mean() for method in methods)
-        shares.append(
-            found["auto"].mean() / best if best > ROUNDING else float(found["auto"].mean() > -ROUNDING)
-        )
-        cells += [
-            f"{share:.0%}" for share in (shares[-1], found["holds"].mean(), found["difference holds"].mean())
-        ]
+        gain, best = found["auto"].mean(), max(found[method].mean() for method in runs)
+        shares.append(gain / best if best > ROUNDING else float(gain > -ROUNDING))
+        cells += [f"{s:.0%}" for s in (shares[-1], found["holds"].mean(), found["difference holds"].mean())]
         print(f"| {name} | {episodes:,} | {' | '.join(cells)} |", flush=True)
     print(f"\nOn average, auto keeps {np.mean(shares):.0%} of the best gain.")
 
@@ -206,17 +202,123 @@ def rounds(runs: int, count: int = 5, episodes: int = 2_000, epsilon: float = 0.
         print(f"| {name} | {' | '.join(cells)} | {closed.mean():.1%} | {closed.min():.1%} |", flush=True)
 
 
+def visitors(rng: np.random.Generator, count: int) -> pl.DataFrame:
+    """Ten numbers, of which one is often missing, and a country."""
+    frame = pl.DataFrame(rng.normal(size=(count, 10)), [f"x{i}" for i in range(10)])
+    country = pl.Series(list("abcdefghijkl")).gather(rng.integers(12, size=count))
+    return frame.with_columns(x9=pl.when(pl.Series(rng.random(count) > 0.3)).then("x9"), country=country)
+
+
+def where(*cases: pl.Expr) -> list[pl.Expr]:
+    """For each action, 1 where it is the best: in its own case, or for one more action, in none."""
+    flags = [case.fill_null(False) for case in cases]
+    return [flag.cast(float) for flag in (*flags, ~pl.any_horizontal(flags))]
+
+
+X0, X1, X2 = pl.col("x0"), pl.col("x1"), pl.col("x2")
+THREE_RULES = where(X0 > 0.5, (X0 <= 0.5) & (X1 > -0.3))
+
+
+class Bandit(NamedTuple):
+    """`means` has each action's mean reward. The logger's `usual` action is by default the best."""
+
+    means: list[pl.Expr]
+    rows: int
+    clicks: bool = False
+    epsilon: float = 1.0
+    usual: pl.Expr | None = None
+
+    def drawn(self, rng: np.random.Generator, count: int) -> tuple[pl.DataFrame, np.ndarray, np.ndarray]:
+        """States, and in each the actions' mean rewards and the logger's probabilities."""
+        states = visitors(rng, count)
+        means = np.column_stack([states.with_columns(mean=mean)["mean"] for mean in self.means])
+        usual = (
+            means.argmax(axis=1) if self.usual is None else states.select(self.usual).to_series().to_numpy()
+        )
+        return (
+            states,
+            means,
+            (1 - self.epsilon) * np.eye(len(self.means))[usual] + self.epsilon / len(self.means),
+        )
+
+    def log(self, seed: int) -> pl.DataFrame:
+        states, means, probs = self.drawn(rng := np.random.default_rng(seed), self.rows)
+        taken = np.arange(self.rows), (rng.random((self.rows, 1)) > probs.cumsum(axis=1)[:, :-1]).sum(axis=1)
+        noise = rng.random(self.rows) if self.clicks else rng.normal(size=self.rows)
+        reward = 1.0 * (noise < means[taken]) if self.clicks else means[taken] + noise
+        columns = {"action": taken[1], "reward": reward, "behavior_prob": probs[taken]}
+        return pl.DataFrame({"state": states.to_struct(), **columns}).with_row_index("episode")
+
+    def gains(self, policy: pl.DataFrame) -> tuple[float, float]:
+        """Of the policy and of the best one, over 200,000 fresh states whose mean rewards are known."""
+        states, means, probs = self.drawn(np.random.default_rng(10**6), 200_000)
+        advantages = means - (means * probs).sum(axis=1, keepdims=True)
+        rules = RuleList.of(load_policy(policy), ())
+        met, gain = rules.keys(states)["rule"].to_numpy(), 0.0
+        for rule, action, prob in rules.numbered.table.filter(~pl.col("keep_behavior"))[:, :3].rows():
+            gain += prob * advantages[met == rule, action].sum() / len(met)
+        return gain, advantages.max(axis=1).mean()
+
+
+# The last three leave little to find, and much to lose.
+BANDITS = {
+    "three rules": Bandit([X2 + 0.5 * best for best in THREE_RULES], 10_000),
+    "a smooth crossing": Bandit([X2.sin() + 0.4 * (X0 - 0.5), X2.sin()], 10_000),
+    "countries and gaps": Bandit(
+        [
+            X2 + 0.5 * best
+            for best in where(pl.col("country").is_in(list("adfk")) & pl.col("x9").is_not_null())
+        ],
+        10_000,
+    ),
+    "exclusive or": Bandit([X2 + 0.5 * best for best in where((X0 > 0) ^ (X1 > 0))], 10_000),
+    "exclusive or, more rows": Bandit([X2 + 0.5 * best for best in where((X0 > 0) ^ (X1 > 0))], 50_000),
+    "clicks, 2% and 4%": Bandit([0.02 + 0.02 * best for best in THREE_RULES], 200_000, clicks=True),
+    "six actions": Bandit([X2 - 0.3 * (X0 - place) ** 2 for place in np.linspace(-1.5, 1.5, 6)], 20_000),
+    "a logger that is partly right (0.3)": Bandit(
+        [X2 + 0.5 * best for best in THREE_RULES], 20_000, epsilon=0.3, usual=2 * (X0 <= 0.5)
+    ),
+    "a logger that no tree can match (0.2)": Bandit(
+        [0.2 * pl.sum_horizontal("^x[0-7]$"), 0 * X0], 10_000, epsilon=0.2
+    ),
+    "a faint effect": Bandit([X2 + 0.02 * X0, X2], 5_000),
+    "a faint effect, and a good logger (0.2)": Bandit([X2 + 0.05 * X0, X2], 5_000, epsilon=0.2),
+}
+
+
+def learn_rules(runs: int) -> None:
+    print(
+        f"{runs} runs.\n\n| problem (ε) | rows | rules | share of the best gain | worse | difference holds |"
+    )
+    print("|---|--:|--:|--:|--:|--:|")
+    for name, bandit in BANDITS.items():
+        rows = []
+        for run in range(runs):
+            result = mclog.improve(bandit.log(run))
+            gain, most = bandit.gains(result.policy)
+            held = holds(result.holdout.target.difference, gain)
+            rows.append((result.states, gain / most, gain < -ROUNDING, held))
+        rules, *shares = np.mean(rows, axis=0)
+        print(
+            f"| {name} | {bandit.rows:,} | {rules:.1f} | {' | '.join(f'{s:.0%}' for s in shares)} |",
+            flush=True,
+        )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=100)
     parser.add_argument("--problems", nargs="+", default=list(PROBLEMS), choices=PROBLEMS)
-    parser.add_argument("--methods", nargs="+", default=METHODS[1:], help="The rivals of auto.")
+    parser.add_argument("--rival-runs", type=int, default=20, help="Of the methods other than auto.")
     parser.add_argument("--rounds", action="store_true")
+    parser.add_argument("--rules", action="store_true")
     given = parser.parse_args()
     if given.rounds:
         rounds(given.runs)
+    elif given.rules:
+        learn_rules(given.runs)
     else:
-        compare_methods(given.problems, given.runs, list(dict.fromkeys(["auto", *given.methods])))
+        compare_methods(given.problems, {"auto": given.runs} | dict.fromkeys(RIVALS, given.rival_runs))
 
 
 if __name__ == "__main__":

@@ -45,11 +45,12 @@ def improve(
         Files, folders or globs, or a polars, pandas or Arrow table, with a row for each decision.
     output : path, optional
         Write the policy table here.
-    method : {"auto", "cautious", "gradual", "greedy", "iterate", "control", "model", "safe"}
+    method : {"auto", "cautious", "gradual", "rules", "greedy", "iterate", "control", "model", "safe"}
         "auto" changes an action only as far as the evidence supports: by "cautious", which plans in the
-        counted model, or where the state is not Markov by "gradual". "greedy", "iterate" and "control" are
-        the textbook's Monte Carlo methods. "model" is the counted model's best policy, and so is "safe", but
-        there an action with too few visits keeps its logged probability.
+        counted model, by "gradual" where the state is not Markov, or by a tree of "rules" on the features
+        where states hardly repeat. "greedy", "iterate" and "control" are the textbook's Monte Carlo methods.
+        "model" is the counted model's best policy, and so is "safe", but there an action with too few visits
+        keeps its logged probability.
     target : policy, optional
         The policy whose q "greedy" uses, and at which "iterate" starts, if not the logging policy.
         With one, "auto" means "greedy".
@@ -60,7 +61,7 @@ def improve(
     holdout : float
         The share of episodes that is kept for scoring.
     seed : int
-        Of that split.
+        Of that split, and of any fitted model.
     estimator : str, Estimator or list, optional
         What scores the policy, as in `estimate`. By default importance sampling does, or where that says too
         little, the counted model if it passes its tests.
@@ -91,6 +92,7 @@ def improve(
     """
     settings = Settings.checked(
         estimator=estimator,
+        seed=seed,
         require_above=require_above,
         require_below=require_below,
         detect=detect,

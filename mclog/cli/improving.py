@@ -21,7 +21,9 @@ from mclog.cli.options import (
 )
 @click.option(
     "--method",
-    type=click.Choice(["auto", "cautious", "gradual", "greedy", "iterate", "control", "model", "safe"]),
+    type=click.Choice(
+        ["auto", "cautious", "gradual", "rules", "greedy", "iterate", "control", "model", "safe"]
+    ),
     help="How to learn. auto changes an action only as far as the evidence supports.  [default: auto]",
 )
 @target_option("The policy whose q greedy uses, and at which iterate starts, if not the logging policy")

@@ -14,7 +14,6 @@ from mclog.control.policy import policy_frame
 from mclog.control.training_set import LearnedPolicy, TrainingSet
 from mclog.estimators.base import BEHAVIOR
 from mclog.estimators.evaluate import evaluate
-from mclog.estimators.model_based import markov_test
 from mclog.estimators.pass_plan import Extras
 from mclog.estimators.settings import Settings
 from mclog.log.codes import Recoding
@@ -34,8 +33,7 @@ ENOUGH_EPISODES = 30
 LONGEST_UNJUDGED = 3 / 4
 NO_EVIDENCE = Note(
     "no_evidence",
-    "The learning episodes do not show a better policy, so the logging policy is kept. Log more, or use "
-    "fewer states.",
+    "The learning episodes do not show a better policy, so the logging policy is kept. Log more episodes.",
 )
 
 
@@ -58,10 +56,10 @@ def cautious(training: TrainingSet) -> LearnedPolicy:
     values, notes = planning.model_values(_discounted(counted), rewards.shares(training.logged), rewards), []
     # In episodes of one step, only a logger that saw more than the state can show that to be too little.
     if training.sums.counts.extremes.longest > 1 or training.logged_varies.any():
-        test = markov_test(training.sample, training.index, counted)
-        # The residuals show exactly how outcomes vary, of which `values` has a bound.
-        exact = test.squares * values.visits / np.maximum(counted.visits, 1e-300)
-        values = replace(values, squares=np.minimum(values.squares, exact))
+        assert training.kept is not None
+        test, variances = training.kept.markov_test(training.sample, training.index, counted)
+        if variances is not None:  # exact, where `values` has a bound
+            values = replace(values, squares=np.minimum(values.squares, variances * values.visits))
         if test.failed:
             message = f"The state is not Markov: {test.reason}. Put what is missing in --state to gain more."
             notes.append(Note("not_markov", message))

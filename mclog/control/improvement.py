@@ -6,10 +6,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import polars as pl
 
-from mclog.control import cautious, monte_carlo, planning
+from mclog.control import cautious, monte_carlo, planning, tree
+from mclog.control.kept_episodes import KeptEpisodes
 from mclog.control.offers import Offers
 from mclog.control.outcomes import UnitReturns
 from mclog.control.policy import changes_frame, policy_frame
@@ -24,7 +24,7 @@ from mclog.estimators.settings import Settings, built_in
 from mclog.log.intake import Intake
 from mclog.log.layout import Needs
 from mclog.log.log import Log
-from mclog.log.sample import Accumulators, Where, hardly_repeat
+from mclog.log.sample import Accumulators, Sample, Where, hardly_repeat
 from mclog.policies.binding import bound, first_pass, learned_here, view_for
 from mclog.policies.counted import PairCounts
 from mclog.policies.holdout import Fingerprint, Holdout, LearnedFrom
@@ -37,7 +37,7 @@ from mclog.wording import counted
 
 
 class Method(NamedTuple):
-    learn: Callable[[TrainingSet], LearnedPolicy]
+    learn: Callable[[TrainingSet], LearnedPolicy] | None  # None for the one that learns on no table of states
     # Given the number of targets, the accumulator that sees the learning episodes during the first pass.
     accumulator: Callable[[int], Any]
     takes_target: bool = False
@@ -50,6 +50,7 @@ METHODS = {
     "auto": Method(cautious.auto, planning.StepSums, keeps_behavior=True),
     "cautious": Method(cautious.cautious, planning.StepSums, keeps_behavior=True),
     "gradual": Method(cautious.gradual, cautious.ActionReturns, needs_behavior=True, keeps_behavior=True),
+    "rules": Method(None, tree.NoSums, needs_behavior=True),
     "greedy": Method(monte_carlo.greedy, monte_carlo.action_values, takes_target=True),
     "iterate": Method(monte_carlo.iterate, monte_carlo.action_values, takes_target=True, needs_behavior=True),
     "control": Method(monte_carlo.control, monte_carlo.action_values, needs_behavior=True),
@@ -58,49 +59,71 @@ METHODS = {
 }
 
 
+OFFERS_VARY = Note(
+    "offers_vary",
+    "The actions on offer vary from row to row within a state, where a table can take only those always on "
+    "offer. To use the others, put what decides the offer in --state.",
+)
+
+
+class LearnedTable(NamedTuple):
+    """What was learned, whether on states or on rules."""
+
+    method: str
+    policy: pl.DataFrame
+    changes: pl.DataFrame
+    notes: list[Note]
+    iterations: int = 1
+
+
 def improvement(
     log: Log, start: list[TargetSpec], settings: Settings, options: ImproveOptions, output: str | None
 ) -> Improvement:
     """`start` holds the target that the method starts from, if there is one."""
-    options = replace(options, split=options.split._replace(by_unit="unit" in log.roles))
-    split, keyed_by = options.split, "id" if "episode" in log.roles else "order"
-    training, intake = _training_set(log, start, settings, options, keyed_by)
-    census, fingerprint = intake.census, intake.summary["fingerprint"].fingerprint
+    split = options.split._replace(by_unit="unit" in log.roles)
+    keyed_by = "id" if "episode" in log.roles else "order"
+    method, sample = _method_and_sample(log, start, settings, options)
+    options = replace(options, method=method, split=split)
+    sample, intake = _first_pass(sample, start, settings, options, keyed_by)
+    census, fingerprint, layout = intake.census, intake.summary["fingerprint"].fingerprint, sample.view.layout
     if learned_here(start, fingerprint):
         _refuse_leak(start[0], split, fingerprint, log.name)
-    learned, layout = METHODS[options.method].learn(training), training.sample.view.layout
+    if method == "rules":
+        table = _on_rules(sample, options, settings.level)
+    else:
+        table = _on_states(sample, intake.summary, options, settings.level)
     learned_from = LearnedFrom.of(split, fingerprint, keyed_by)
-    policy = policy_frame(training, learned).with_columns(learned_from=pl.lit(str(learned_from)))
-    if layout.bins:
+    policy = table.policy.with_columns(learned_from=pl.lit(str(learned_from)))
+    if layout.bins and method != "rules":
         policy = policy.with_columns(bins=pl.lit(json.dumps(layout.bins)))
-    holdout, notes = None, list(learned.notes)
+    holdout, notes = None, table.notes
     if not log.has_states and census.steps > census.episodes:
         message = "No state column was found, so the policy acts alike at every step. Name one with --state."
         notes.append(Note("no_state", message))
-    if varying := len(np.unique(training.index.state[~training.available])):
-        message = (
-            f"The actions on offer vary from row to row in {counted(varying, 'state')}, where a table can "
-            "take only those always on offer. To use the others, put what decides the offer in --state."
-        )
-        notes.append(Note("offers_vary", message))
     if split.holdout:
         choice = choose_table(log, replace(load_policy(policy), name=output or "the learned policy"))
-        holdout = _score(log, choice, settings, Extras(tables=None, whole_log=intake.summary))
+        holdout = _score(
+            log,
+            choice,
+            settings,
+            Extras(tables=False if method == "rules" else None, whole_log=intake.summary),
+        )
         long = any(note.code in ("try_model", "scored_by_model") for note in holdout.notes)
-        if long and METHODS[options.method].accumulator is monte_carlo.action_values:
+        if long and method in ("greedy", "iterate", "control"):
             message = "On long episodes whose states repeat, `--method auto` often learns far more."
             notes.append(Note("try_model", message))
     elif census.unfinished and log.reading.get("unfinished") != "keep":
         notes.append(Note("unfinished_episodes", f"Unfinished episodes are left out: {census.unfinished:,}."))
+    states = table.policy.drop("action", "prob").unique()
     return Improvement(
-        method=learned.method or options.method,
+        method=table.method,
         episodes=census.episodes,
         learning_episodes=intake.summary["learning"].episodes,
         gamma=settings.gamma,
         epsilon=options.epsilon,
-        iterations=learned.iterations,
-        states=len(training.index.ranks),
-        kept_states=int((np.bincount(training.index.state, learned.probs) == 0).sum()),
+        iterations=table.iterations,
+        states=states.height,
+        kept_states=int(states["keep_behavior"].sum()),
         output=output,
         learned_from=str(learned_from),
         holdout=holdout,
@@ -108,7 +131,7 @@ def improvement(
         columns=holdout.columns if holdout else layout.columns_used(),
         log=log.name,
         policy=policy,
-        changes=changes_frame(training, learned, settings.level),
+        changes=table.changes,
     )
 
 
@@ -117,7 +140,8 @@ def _score(log: Log, policy: TargetSpec, settings: Settings, extras: Extras) -> 
     score = estimate_result(evaluate(log, [policy], settings, extras), None)
     assert score.target is not None
     spoiled = score.target.value is None or any(note.code == "try_model" for note in score.notes)
-    if settings.estimators or not spoiled or score.target.verdict != "inconclusive":
+    asked = any(estimator.name != "auto" for estimator in settings.estimators)
+    if asked or not spoiled or score.target.verdict != "inconclusive":
         return score
     by_model = evaluate(log, [policy], replace(settings, estimators=(built_in("model"),)), extras)
     if by_model.estimator != "model":
@@ -130,43 +154,54 @@ def _score(log: Log, policy: TargetSpec, settings: Settings, extras: Extras) -> 
     return replace(score, notes=[Note("scored_by_model", message), *score.notes])
 
 
-def _training_set(
-    log: Log, start: list[TargetSpec], settings: Settings, options: ImproveOptions, keyed_by: str
-) -> tuple[TrainingSet, Intake[Accumulators]]:
-    """The first pass."""
-    method, split = METHODS[options.method], options.split
+def _method_and_sample(
+    log: Log, start: list[TargetSpec], settings: Settings, options: ImproveOptions
+) -> tuple[str, Sample]:
+    """The method, which is `rules` where `auto` finds that states hardly repeat, and what it reads."""
+    name, method, holdout = options.method, METHODS[options.method], options.split.holdout
     if log.reading.get("density"):
         raise MclogError(f"{log.name}: a policy table cannot be learned for continuous actions (--density).")
-    if split.holdout and not (log.reading.get("estimate_behavior") or method.needs_behavior or start):
+    if holdout and not (log.reading.get("estimate_behavior") or method.needs_behavior or start):
         way_out = ", count it from the log with --estimate-behavior, or learn without scoring: --holdout 0"
         log.roles.require("behavior_prob", "behavior_logp", way_out=way_out)
     has_behavior = log.reading.get("estimate_behavior") or behavior_column(log)
-    keeps_behavior = method.keeps_behavior and bool(has_behavior)
-    weighed = bool(split.holdout or method.needs_behavior or keeps_behavior or start)
-    needs = Needs(states=log.has_states, actions=True, behavior=weighed, available="available" in log.roles)
-    view = view_for(log, start, needs)
-    if hardly_repeat(view) == "states":
-        raise MclogError(
-            f"{log.name}: the states hardly repeat, so no table can be learned. Group them with --bins, or "
-            "name fewer columns with --state."
-        )
+    weighed = bool(holdout or method.needs_behavior or (method.keeps_behavior and has_behavior) or start)
+    needs = Needs(actions=True, behavior=weighed, available="available" in log.roles)
+    view = view_for(log, start, needs | Needs(states=log.has_states))
+    if name != "rules" and hardly_repeat(view) == "states":
+        if name != "auto":
+            raise MclogError(
+                f"{log.name}: the states hardly repeat, so {name} can learn no table. Group them with "
+                "--bins, name fewer columns with --state, or learn rules on them with --method rules."
+            )
+        name = "rules"
+    if name == "rules":
+        log.roles.require("state")
+        view, weighed = view_for(log, [], needs | Needs(features=True, behavior=True)), True
+    return name, bound(view, start, settings.gamma, settings.seed, weighed=weighed)
+
+
+def _first_pass(
+    sample: Sample, start: list[TargetSpec], settings: Settings, options: ImproveOptions, keyed_by: str
+) -> tuple[Sample, Intake[Accumulators]]:
+    """Gives the sample of the learning episodes."""
+    log, method, split = sample.view.log, METHODS[options.method], options.split
     keys = frozenset([keyed_by, *(choice.learned_from.keyed_by for choice in start if choice.learned_from)])
-    learning = partial(Where, split.learning, partial(method.accumulator, len(start)))
     blanks = whole_log_blanks(keys, weighed=bool(split.holdout))
-    blanks |= {
-        "counts": PairCounts,
-        "learning": learning,
-    }
-    if needs.available:
-        blanks["offers"] = Offers
-    if options.split.by_unit:
-        blanks["units"] = partial(Where, split.learning, UnitReturns)
-    sample = bound(view, start, settings.gamma, settings.seed, weighed=weighed)
-    if keeps_behavior:
+    blanks["learning"] = partial(Where, split.learning, partial(method.accumulator, len(start)))
+    if options.method != "rules":
+        blanks["counts"] = PairCounts
+        if "available" in log.roles:
+            blanks["offers"] = Offers
+        if split.by_unit:
+            blanks["units"] = partial(Where, split.learning, UnitReturns)
+    if options.method in ("auto", "cautious"):
+        blanks["kept"] = partial(KeptEpisodes, split.learning, sample.view.rows)
+    if method.keeps_behavior and sample.behavior:
         sample, blanks["behavior"] = replace(sample, targets=[sample.behavior]), partial(TargetProbs, 1)
     sample, intake = first_pass(sample, blanks, settings.missing_states)
-    sums, pairs = intake.summary, sample.codes.pairs.count
-    if intake.undecided is not None or not pairs:
+    sums = intake.summary
+    if intake.undecided is not None or not (sums["learning"].episodes or sample.codes.pairs.count):
         # This refuses to leave out unfinished episodes that matter.
         evaluate(log, start, replace(settings, in_sample=True, requirements=(), detect=None), Extras())
     if not sums["learning"].episodes:
@@ -174,13 +209,34 @@ def _training_set(
             f"{log.name}: of its {counted(intake.census.episodes, 'episode')}, none is left to learn from. "
             "Hold out fewer with --holdout."
         )
-    sample = replace(sample, targets=()).finished().where(split.learning)
+    return replace(sample, targets=()).finished().where(split.learning), intake
+
+
+def _on_states(sample: Sample, sums: Accumulators, options: ImproveOptions, level: float) -> LearnedTable:
     index = SortedIndex.of(sample.codes)
-    counts = sums["counts"].counts[index.order]
-    offers = sums["offers"].sure(index) if "offers" in sums else None
-    effects = sums["units"].sums.design_effects(index) if "units" in sums else 1.0
-    known = counts, sums.get("behavior"), offers, effects
-    return TrainingSet(sample, sums["learning"].sums, index, *known, options), intake
+    training = TrainingSet(
+        sample=sample,
+        sums=sums["learning"].sums,
+        index=index,
+        counts=sums["counts"].counts[index.order],
+        behavior_probs=sums.get("behavior"),
+        offers=sums["offers"].sure(index) if "offers" in sums else None,
+        design_effects=sums["units"].sums.design_effects(index) if "units" in sums else 1.0,
+        kept=sums.get("kept"),
+        options=options,
+    )
+    learn = METHODS[options.method].learn
+    assert learn is not None
+    learned = learn(training)
+    notes = [*learned.notes, *[OFFERS_VARY] * (not training.available.all())]
+    tables = policy_frame(training, learned), changes_frame(training, learned, level)
+    return LearnedTable(learned.method or options.method, *tables, notes, learned.iterations)
+
+
+def _on_rules(sample: Sample, options: ImproveOptions, level: float) -> LearnedTable:
+    policy, changes, offers_vary = tree.learn_rules(sample, options, level)
+    notes = [cautious.NO_EVIDENCE] * policy["keep_behavior"].all() + [OFFERS_VARY] * offers_vary
+    return LearnedTable("rules", policy, changes, notes)
 
 
 def _refuse_leak(start: TargetSpec, new: Holdout, fingerprint: Fingerprint, log: str) -> None:

@@ -13,6 +13,7 @@ import polars as pl
 
 from mclog.compiled import Bools, Floats, Ints
 from mclog.control.evidence import ActionValues
+from mclog.control.kept_episodes import KeptEpisodes
 from mclog.diagnostics.overlap import TargetProbs
 from mclog.estimators.counted_model import SortedIndex
 from mclog.log.sample import Sample
@@ -58,6 +59,7 @@ class TrainingSet:
     behavior_probs: TargetProbs | None
     offers: pl.DataFrame | None  # each `state` and `action` that is always available, if the log says
     design_effects: Floats | float  # so many of a pair's visits count as one, since units repeat
+    kept: KeptEpisodes | None  # for a method that tests the state
     options: ImproveOptions
 
     def of_state(self, by_pair: Floats | Ints | Bools) -> Floats:

@@ -24,6 +24,7 @@ from mclog.policies.fitted import fits_behavior, fitted_behavior
 from mclog.policies.functions import Classifier, FunctionTarget
 from mclog.policies.holdout import LearnedFrom, read_learned_from
 from mclog.policies.kernel import kernel_target
+from mclog.policies.rules import RuleList, RulesTarget
 from mclog.policies.table import PolicyFile, load_policy
 from mclog.policies.targets import (
     ActionColumnTarget,
@@ -227,6 +228,11 @@ def choose_table(log: Log, policy: PolicyFile) -> TargetSpec:
 
     learned_from = read_learned_from(policy.recorded.get("learned_from"), policy.name)
     needs = Needs(states=log.has_states, actions=True)
+    if "rule" in policy.table.columns and log.has_states:
+        view = log.view(Needs(features=True, actions=True))
+        if rules := RuleList.of(policy, view.feature_schema):
+            target = RulesTarget.of(rules, view.action_type, log.roles["action"])
+            return TargetSpec(policy.name, view.layout.needs, lambda view: target, policy.paths, learned_from)
     return TargetSpec(policy.name, needs, bind, policy.paths, learned_from)
 
 

@@ -56,7 +56,7 @@ class Improvement(Result):
             heading += f"\nScored on the {counted(self.holdout.episodes, 'episode')} held out:"
             blocks = [heading, *self.holdout.answer("learned policy", "learned policy")]
             notes = notes + [note for note in self.holdout.notes if note.code != "held_out"]
-        size = counted(self.states, "state")
+        size = counted(self.states, "rule" if self.method == "rules" else "state")
         if self.kept_states:
             size += f", with the logging policy kept in {self.kept_states:,} for lack of evidence"
         written = f"Wrote {self.output}: {size}." if self.output else f"The policy has {size}."
@@ -68,7 +68,12 @@ class Improvement(Result):
             return []
         keys = self.changes.columns[:-3]
         rows = [
-            [*(shown(label, 40) for label in labels), figure(margin, sign="+"), f"{share:.0%}", f"{visits:,}"]
+            [
+                *(shown(label, 200 if self.method == "rules" else 40) for label in labels),
+                figure(margin, sign="+"),
+                f"{share:.0%}",
+                f"{visits:,}",
+            ]
             for *labels, margin, share, visits in self.changes.head(CHANGES_SHOWN).rows()
         ]
         title = (

@@ -16,6 +16,7 @@ from mclog.io.selection import folded
 from mclog.log.bins import binned, element, is_vector, recorded_edges, split_name
 from mclog.log.layout import RESERVED, state_name
 from mclog.policies.functions import FunctionTarget
+from mclog.policies.rules import RuleList
 from mclog.policies.table import PolicyFile, PolicyTable, load_policy
 from mclog.simulators.problem import StateActions, flat, positions, spelled
 from mclog.wording import listed
@@ -41,12 +42,19 @@ class ActingPolicy:
             base, index = split_name(name)
             self._cuts.setdefault(base, []).append((index, edges))
         self._table: PolicyTable | None = None
+        self._rules: RuleList | None = None
 
     def keys(self, states: pl.Series) -> pl.DataFrame:
         """States as the table knows them: in the bins that it was learned on, and by the fields it names."""
         keys = flat(states)
         if self.file is None:
             return keys
+        if rules := self._rules or self._read_rules(self.file, keys.columns):
+            names = {split_name(condition.feature)[0] for rule in rules.rules for condition in rule}
+            # The log may have called the state something else, such as obs.
+            return rules.keys(
+                keys.rename({"state": names.pop()}) if keys.columns == ["state"] and names else keys
+            )
         if self._bins:
             keys = self._binned(keys)
         named = {folded(state_name(name.strip())) for name in self.file.table.columns}
@@ -92,11 +100,22 @@ class ActingPolicy:
         return (np.where(np.isnan(prob), choices.uniform, prob) if self.fills else prob), keep
 
     def lacks(self, states: pl.Series, index: int = 0) -> MclogError:
-        state = spelled(self.keys(states.slice(int(index), 1)))
+        state = spelled((flat if self._rules else self.keys)(states.slice(int(index), 1)))
         return MclogError(
             f"{self.name} has no row for state {state}, which episodes reach. "
             "Add it, or act at random in such states with --missing-states uniform."
         )
+
+    def _read_rules(self, file: PolicyFile, fields: list[str]) -> RuleList | None:
+        """A table of rules acts on their numbers. Its thresholds cut states as the edges of bins do."""
+        if rules := RuleList.of(file, fields):
+            self._rules, self.file = rules, rules.numbered
+            for condition in (condition for rule in rules.rules for condition in rule):
+                base, index = split_name(condition.feature)
+                if not isinstance(condition.value, list):
+                    edges = [] if condition.value is None else [math.nextafter(condition.value, math.inf)]
+                    self._cuts.setdefault(base, []).append((index, edges))
+        return rules
 
     def _binned(self, states: pl.DataFrame) -> pl.DataFrame:
         if states.columns == ["state"]:  # the log may have called it something else, such as obs

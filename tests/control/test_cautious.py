@@ -38,7 +38,7 @@ def changed(logs, **options):
 
 def test_a_good_logger_gains_where_the_greedy_policy_loses():
     problem = benchmark.logged(accuracy.random_table(1 / 15, 3), 0.3)
-    found = benchmark.trial(problem, 300, 4, ["auto", "greedy"])
+    found = benchmark.trial(problem, 300, {"auto": 4, "greedy": 4})
     best = mclog.solve(problem.env).value - benchmark.Judge(problem).usual
     assert found["auto"].min() > best / 2 and found["greedy"].max() < 0
 
@@ -84,6 +84,15 @@ def test_a_state_that_is_not_markov_is_not_planned_in():
     assert judge.value(planned.policy) < judge.usual < judge.value(result.policy)
     assert_frame_equal(mclog.improve(log, method="gradual").policy, result.policy)
     assert mclog.improve(log.drop("behavior_prob"), holdout=0).kept_states == 1
+
+
+@pytest.mark.parametrize("visits", [30, 1e9], ids=["a part", "another pass"])
+def test_a_long_log_is_tested_too(monkeypatch, visits):
+    monkeypatch.setattr("mclog.control.kept_episodes.KEPT_ROWS", 3_000)
+    monkeypatch.setattr("mclog.control.kept_episodes.ENOUGH_VISITS", visits)
+    problem = benchmark.corridor()
+    logs = [next(accuracy.logs(each, 500, 1)) for each in (problem, problem._replace(seen=None))]
+    assert [mclog.improve(log, holdout=0).method for log in logs] == ["gradual", "cautious"]
 
 
 def test_a_logger_that_saw_more_than_the_state_is_kept():
@@ -141,6 +150,15 @@ def test_the_model_scores_where_weights_say_nothing():
     assert mclog.improve(log, estimator="weighted").holdout.target.estimator == "weighted"
 
 
+@pytest.mark.parametrize("method", METHODS)
+def test_sample_weights_undo_the_sampling(method):
+    # Only the first action's non-clicks are thinned, which makes it look the better.
+    log = clicks([0.1, 0.2], 6_000)
+    thinned = (pl.col("action") == 0) & (pl.col("reward") == 0)
+    log = log.filter(~thinned | (pl.col("episode") % 10 == 0)).with_columns(sample_weight=1.0 + 9 * thinned)
+    assert table(mclog.improve(log, method=method)) == {1: approx(1)}
+
+
 def sticky_users(seed, gain=0.0):
     rng, user = np.random.default_rng(seed), np.arange(3_000) // 30
     action = rng.integers(2, size=100)[user]
@@ -178,7 +196,7 @@ def offered(listed):
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("listed", [True, False])
 def test_a_policy_keeps_to_the_available_actions(method, listed):
-    result = mclog.improve(offered(listed), method=method, epsilon=0.12)
+    result = mclog.improve(offered(listed), available="available", method=method, epsilon=0.12)
     assert "offers_vary" in codes(result) and set(table(result, 0)) == {0, 1}
     kept = result.policy["keep_behavior"][0]
     assert kept == (method in ("auto", "gradual", "safe")) and (
@@ -187,6 +205,19 @@ def test_a_policy_keeps_to_the_available_actions(method, listed):
     assert table(result, 1) == approx(
         {0: 0.91, 1: 0.03, 2: 0.03, 3: 0.03} if listed else {0: 0.92, 1: 0.04, 2: 0.04}
     )
+
+
+def test_order_and_batches_change_nothing(request):
+    log = offered(True).with_columns(
+        pl.col("available").cast(pl.List(pl.String)), pl.col("action").cast(pl.String)
+    )
+    log = log.with_columns(user=pl.col("episode") // 6, sample_weight=1 + pl.col("episode") % 3)[:300]
+    whole = mclog.improve(log, epsilon=0.1)
+    request.getfixturevalue("tiny_batches")
+    split = mclog.improve(log.sample(fraction=1, shuffle=True, seed=0), epsilon=0.1)
+    assert whole.changes.height
+    assert_frame_equal(split.policy, whole.policy)
+    assert_frame_equal(split.changes, whole.changes)
 
 
 def test_it_learns_on_the_first_reward_and_gates_on_all():

@@ -168,7 +168,7 @@ def test_bins_travel_with_the_policy(tmp_path):
         return pl.DataFrame({"state": x, "action": action, "reward": np.sign(x) * action, "propensity": 0.5})
 
     with pytest.raises(MclogError, match="--bins"):
-        mclog.improve(log(1), bandit=True)
+        mclog.improve(log(1), bandit=True, method="greedy")
     mclog.improve(log(1), bandit=True, bins={"state": 4}, output=tmp_path / "policy.csv")
     assert mclog.estimate(log(50), bandit=True, target=tmp_path / "policy.csv").target.value == approx(
         0.5, abs=0.03

@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
@@ -23,6 +22,7 @@ _KEEP_EVENTS = (
 _EVENTS_A_FILE = 10**12
 _LABEL_KEY = rb'(?i:"(_label_(cost|probability|action|ca)|_outcomes)"\s*:|"_label"\s*:\s*\{)'
 _NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
+_PDROP = re.compile(rf'"pdrop"\s*:\s*({_NUMBER})'.encode())
 _TEXT_LABEL = r"[^\s:|]+:[-+.\deE]+:(0?\.\d+|[01]\.?0*|[.\d]+[eE]-\d+)(?=[\s|])"
 
 
@@ -31,9 +31,9 @@ def recognises(files: list[File]) -> bool:
 
 
 def readers(files: list[File]) -> list[Reader]:
-    sampling = _Sampling()
+    is_weighted = _pdrop_varies(files)
     return [
-        _JsonEvents(file, start, sampling) if _is_json(file) else _TextEvents(file, start)
+        _JsonEvents(file, start, is_weighted) if _is_json(file) else _TextEvents(file, start)
         for start, file in zip(count(0, _EVENTS_A_FILE), files, strict=False)
     ]
 
@@ -167,18 +167,19 @@ def _text_features(context: str) -> dict[str, Any]:
     return features
 
 
-@dataclass
-class _Sampling:
-    """The `pdrop` of a log's first event, which all its files share."""
-
-    pdrop: float | None = None
+def _pdrop_varies(files: list[File]) -> bool:
+    """Dropping every event with one probability leaves a fair sample, which needs no weights."""
+    lines = (line for file in files if _is_json(file) for _, line in read_lines(file))
+    pdrops = (float(found[1]) if (found := _PDROP.search(line)) else 0.0 for line in lines)
+    first = next(pdrops, 0.0)
+    return any(not math.isclose(1 - pdrop, 1 - first, rel_tol=1e-5) for pdrop in pdrops)
 
 
 class _JsonEvents(_Events):
     form = "Vowpal Wabbit's JSON"
 
-    def __init__(self, file: File, first_episode: int, sampling: _Sampling) -> None:
-        self._sampling = sampling
+    def __init__(self, file: File, first_episode: int, is_weighted: bool) -> None:
+        self._is_weighted = is_weighted
         super().__init__(file, first_episode)
 
     def event(self, text: bytes) -> dict[str, Any]:
@@ -189,7 +190,10 @@ class _JsonEvents(_Events):
                 f"has _label_Action {shown(action)} and _labelIndex {shown(event.get('_labelindex'))}. "
                 "They must name one action, the first counting from 1 and the second from 0."
             )
-        row = _outcome(action, self._cost(event), _probability(event, action, self._pdrop(event)))
+        if not 0 <= (pdrop := _number(event, "pdrop", 0.0)) < 1:
+            raise LineError(f"has pdrop {shown(pdrop)}, which must be in [0, 1). Remove that line.")
+        row = _outcome(action, self._cost(event), _probability(event, action, pdrop))
+        row["sample_weight"] = 1 / (1 - pdrop) if self._is_weighted else None
         # dsjson keeps the features under c, and the plain JSON format beside the label.
         own = {key: value for key, value in event.items() if key == "_multi" or not key.startswith("_")}
         context = event["c"] if isinstance(event.get("c"), dict) else own if "_multi" in event else {}
@@ -218,21 +222,6 @@ class _JsonEvents(_Events):
                 "application's own choices and of no target. Use `mclog estimate` with no --target."
             )
         return observed
-
-    def _pdrop(self, event: dict[str, Any]) -> float:
-        """Dropping every event with one probability leaves a fair sample, and changes no estimate."""
-        pdrop = _number(event, "pdrop", 0.0)
-        if not 0 <= pdrop < 1:
-            raise LineError(f"has pdrop {shown(pdrop)}, which must be in [0, 1). Remove that line.")
-        if self._sampling.pdrop is None:
-            self._sampling.pdrop = pdrop
-        if not math.isclose(1 - pdrop, 1 - self._sampling.pdrop, rel_tol=1e-5):
-            raise LineError(
-                f"has pdrop {shown(pdrop)}, but the log's first event has {shown(self._sampling.pdrop)}. "
-                "Each event stands for 1/(1 − pdrop) events, so they are no fair sample. "
-                "Evaluate the events of each pdrop separately, or thin them all to the largest."
-            )
-        return pdrop
 
 
 def _labelled_event(record: Any) -> dict[str, Any]:

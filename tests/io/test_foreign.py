@@ -144,7 +144,7 @@ def test_vw_uniform_dropping_leaves_the_probability_of_the_action(tmp_path, labe
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        (EVENT | {"pdrop": 0.9}, "pdrop 0.9, but the log's first event has 0"),
+        (EVENT | {"pdrop": 1}, "pdrop 1, which must be in"),
         (EVENT | {"_skipLearn": True}, "never carried out"),
         ({"RewardValue": 1.0, "EventId": "x"}, "joined to no event"),
         ([{"Offset": "1"}], "checkpoint"),
@@ -161,10 +161,11 @@ def test_vw_refusals(tmp_path, line, message):
 
 
 def test_vw_pdrop_is_compared_across_files(tmp_path):
-    lines(tmp_path / "a.json", EVENT | {"pdrop": 0.5})
-    lines(tmp_path / "b.json", EVENT)
-    with pytest.raises(MclogError, match=r"b\.json: line 1 has pdrop 0,"):
-        read(tmp_path, "vw")
+    lines(tmp_path / "a.json", EVENT)
+    assert "sample_weight" not in read(tmp_path, "vw").columns
+    lines(tmp_path / "b.json", OTHER | {"pdrop": 0.75})
+    assert read(tmp_path, "vw")["sample_weight"].to_list() == [1, 4]
+    assert mclog.estimate(tmp_path).behavior.value == pytest.approx((1 - 4 * 0.5) / 5)
 
 
 def test_vw_labels_in_any_case_and_form(tmp_path):

@@ -30,7 +30,7 @@ from mclog.results.frames import nullable
 from mclog.results.page import charts_module
 from mclog.results.report import Provenance, Report
 from mclog.stats.intervals import cell_interval
-from mclog.stats.moments import WeightedMoments, merge_cells, ordinary, weighted
+from mclog.stats.moments import WeightedMoments, merge_cells, ordinary, per_episode, weighted
 
 # A shell's pattern may stand for thousands of files.
 _MOST_LOGS = 20
@@ -148,8 +148,9 @@ def _cumulative(stretches: WeightedMoments) -> WeightedMoments:
 def _settling(evaluation: Evaluation) -> pl.DataFrame:
     stretches, log, frames = evaluation.sums["profile"].stretches, evaluation.log, []
     for target, cells in zip([*range(len(stretches) - 1), None], map(_cumulative, stretches), strict=True):
+        cells = per_episode(cells, _cumulative(stretches[-1]))
         low, high = cell_interval(cells, log.bounds, log.level, off_policy=target is not None)
-        if target in log.refuted:
+        if target in log.refuted or log.units:  # the cells take episodes to be independent
             low = high = np.full(len(cells), np.nan)
         columns = {"weighted": weighted(cells), "ordinary": ordinary(cells), "ci_low": low, "ci_high": high}
         frame = pl.DataFrame({"episodes": cells["visits"].astype(np.int64)})
@@ -159,11 +160,10 @@ def _settling(evaluation: Evaluation) -> pl.DataFrame:
 
 
 def _returns(profile: Profile) -> pl.DataFrame:
-    of_targets = [weights.returns.bins() for weights in profile.weights]
-    bins = of_targets[0] if of_targets else profile.returns.bins()
+    bins, of_targets = profile.returns.bins(), [weights.returns.bins() for weights in profile.weights]
     places, low, high = bins.ranges(MOST_RANGES)
     frames = []
-    for target, mass in [(None, bins.size), *enumerate(b.mass for b in of_targets)]:
+    for target, mass in [(None, bins.mass), *enumerate(b.mass for b in of_targets)]:
         shares = np.bincount(places, mass, len(low)) / (mass.sum() or np.nan)
         frame = pl.DataFrame({"low": low, "high": high}).with_columns(nullable("share", shares))
         frames.append(frame.select(pl.lit(target, pl.Int64).alias("target"), pl.all()))

@@ -11,6 +11,7 @@ from mclog.log.episodes import Episodes
 from mclog.log.layout import ROW
 from mclog.stats.histogram import Histogram, on_one_scale
 from mclog.stats.moments import UNWEIGHTED, add_samples, empty_cells, merge_cells
+from mclog.stats.weights import times
 
 HEAVIEST = 10
 # A log is cut into stretches by row number, so many to each doubling.
@@ -60,7 +61,11 @@ class WeightProfile:
     def add(self, episodes: Episodes, target: int, with_returns: bool) -> None:
         logarithms, mass, scale = on_one_scale(episodes.weights(target).episode)
         if with_returns:
-            self.returns.add(episodes.episode_returns, mass, scale)
+            self.returns.add(
+                episodes.episode_returns,
+                mass * (1 if episodes.sample_weight is None else episodes.sample_weight),
+                scale,
+            )
         if logarithms.min() < _AS_GOOD_AS_ZERO:
             kept = np.flatnonzero(logarithms >= _AS_GOOD_AS_ZERO)
             self.histogram.add(logarithms[kept], mass[kept], scale)
@@ -100,13 +105,13 @@ class Profile:
     def update(self, episodes: Episodes) -> None:
         if self.stretches:
             codes = _stretches(episodes.batch)
-            add_samples(self.stretches[-1], codes, episodes.episode_returns, UNWEIGHTED)
-            if not self.weights:  # else any target's histogram counts them
-                self.returns.add(episodes.episode_returns)
+            logged = times(UNWEIGHTED, episodes.sample_weight)
+            add_samples(self.stretches[-1], codes, episodes.episode_returns, logged)
+            self.returns.add(episodes.episode_returns, logged.mantissa)
         for target, weights in enumerate(self.weights):
             weights.add(episodes, target, bool(self.stretches))
             if self.stretches:
-                swept = episodes.weights(target).episode
+                swept = times(episodes.weights(target).episode, episodes.sample_weight)
                 add_samples(self.stretches[target], codes, episodes.episode_returns, swept)
 
     def merge(self, other: Self, recoding: Recoding) -> None:

@@ -167,16 +167,16 @@ class Sample:
         return filled
 
 
-def hardly_repeat(view: View) -> str | None:
+def hardly_repeat(view: View, share: float = DISTINCT_SHARE) -> str | None:
     """`states` or `actions`, if a table of those would have a row for nearly every step of the log."""
     if view.rows < ENOUGH_ROWS:
         return None
     head = pl.concat(view.head(PROBED_ROWS).frames()).head(PROBED_ROWS)
     states = [head[name] for name in head.columns if name.startswith(STATE)]
-    if states and _distinct(states, view.rows) > DISTINCT_SHARE * view.rows:
+    if states and _distinct(states, view.rows) > share * view.rows:
         return "states"
     continuous = "action" in head and (head["action"].dtype.is_float() or head["action"].dtype.is_nested())
-    if continuous and _distinct([*states, head["action"]], view.rows) > DISTINCT_SHARE * view.rows:
+    if continuous and _distinct([*states, head["action"]], view.rows) > share * view.rows:
         return "actions"
     return None
 

@@ -112,6 +112,8 @@ class Coverage:
     unlogged_share: float
     gaps: list[Gap]
     thin: list[ThinPair]
+    # Whether the mean weight is too far below 1 for the log to hold all that the target does.
+    missing_weight: bool = field(default=False, metadata=NOT_IN_JSON)
 
     def blocks(self, name: str, most: int) -> list[Block]:
         if not self.gaps:
@@ -130,6 +132,11 @@ class Coverage:
 
     def _thin_blocks(self, name: str, most: int) -> list[Block]:
         sentence = f"Every action that {name} takes in a logged state was logged there."
+        if self.missing_weight:
+            sentence = (
+                f"Part of the weight of {name} is missing, so the log lacks some of what it would do. That "
+                "happens when a rule forces some decisions and the state hides it, or when episodes are long."
+            )
         if not (thin := self.thin[:most]):
             return [sentence]
         rows = [[shown(pair.action), percent(pair.prob), percent(pair.logged)] for pair in thin]

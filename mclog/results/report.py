@@ -91,7 +91,7 @@ class Report(Result):
             return f"Its {estimate.interval_name} is {interval}. To weigh another policy, use --target."
         name, gain = self.check.targets[0].name, target.difference
         if target.value is None:
-            return f"No logged episode could have come from {name}."
+            return f"The log holds {'too little' if target.ess else 'nothing'} of what {name} would do."
         resolution = resolution_of([estimate.behavior, target, gain])
         return (
             f"{name} earns about {figure(target.value, resolution)} an episode, against "

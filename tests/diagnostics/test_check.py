@@ -200,3 +200,16 @@ def test_damaged_rows_give_a_result_and_never_an_error(seed, tmp_path):
         except mclog.MclogError:
             assert not result.trusted
         assert result.conclusion() in repr(result)
+
+
+@pytest.mark.parametrize("forced", [0.0, 0.08])
+def test_it_says_that_every_action_was_logged_only_if_no_weight_is_missing(forced):
+    random = np.random.default_rng(0)
+    free, action = random.random(20_000) >= forced, random.integers(2, size=20_000)
+    columns = {
+        "action": action * free,
+        "behavior_prob": np.where(free, 0.5, 1.0),
+        "reward": random.random(20_000),
+    }
+    said = repr(mclog.check(pl.DataFrame(columns), bandit=True, target="always:1"))
+    assert ("Every action" in said) == (not forced) and ("is missing" in said) == bool(forced)

@@ -169,3 +169,12 @@ def test_the_report_lists_the_episode_that_moves_the_answer_though_it_is_light()
     report = mclog.report(log, reward="revenue")
     assert report.influential[0]["episode"][0] == light
     assert light not in [heavy.episode for heavy in report.check.targets[0].heaviest]
+
+
+def test_the_reports_curves_and_histograms_count_sample_weights():
+    log = production_log(300).with_columns(sample_weight=1 + 2 * (pl.col("clicks") == 0))
+    report = mclog.report(log, reward="clicks")
+    for target, value in ((None, report.estimate.behavior), (0, report.estimate.target)):
+        own = pl.col("target").eq_missing(target)
+        assert report.settling.filter(own)["weighted"][-1] == pytest.approx(value.value)
+        assert report.returns.filter(own)["share"][-1] == pytest.approx(value.value)

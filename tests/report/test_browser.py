@@ -55,5 +55,5 @@ def test_a_logs_text_stays_text(tab, tmp_path, state):
     assert tab.value("document.querySelectorAll('b, script').length") == 0
     drawn = tab.value("[...document.querySelectorAll('svg text')].map(e => e.textContent)")
     assert {*names[:3], "a\\x1b[31m\\"} <= set(drawn)
-    assert f"{HOSTILE}0" in tab.value("document.body.innerText")
+    assert result.influential[0]["episode"][0] in tab.value("document.body.innerText")
     assert HOSTILE not in result._repr_html_() + result.plot().to_html()

@@ -79,7 +79,8 @@ def plan_pass(log: Log, choices: Sequence[TargetSpec], settings: Settings, extra
     untabular = _UNTABULAR.get(rare or "" if discrete else "actions")
     fitted_behavior = bool(choices) and fits_behavior(view)
     if fitted_behavior or (counting and rare == "states" and labels.actions):
-        fitted = {new.name: new for new in (_on_features(each, fitted_behavior) for each in estimators)}
+        forms = (_on_features(each, fitted_behavior, rare == "states" and discrete) for each in estimators)
+        fitted = {new.name: new for new in forms}
         if list(fitted.values()) != list(estimators):
             return plan_pass(log, choices, replace(settings, estimators=tuple(fitted.values())), extras)
 
@@ -109,15 +110,19 @@ def plan_pass(log: Log, choices: Sequence[TargetSpec], settings: Settings, extra
     return PassPlan(view, blanks, estimators, owners, bool(counting), untabular, rare)
 
 
-def _on_features(estimator: Estimator, fitted_behavior: bool) -> Estimator:
+def _on_features(estimator: Estimator, fitted_behavior: bool, rare_states: bool) -> Estimator:
     """The form that an estimator takes where models are fitted to the features.
 
     The errors of fitted probabilities bias importance sampling. A doubly robust estimate feels only their
     product with the errors of q, so it is the default there.
     """
     from mclog.estimators.doubly_robust import DoublyRobust
+    from mclog.estimators.fitted_model import FittedModel
     from mclog.estimators.fitted_reward import FittedDoublyRobust
+    from mclog.estimators.model_based import ModelBased
 
+    if isinstance(estimator, ModelBased) and rare_states:
+        return FittedModel()
     if isinstance(estimator, DoublyRobust) and not estimator.column_q:
         return FittedDoublyRobust(estimator.name, estimator.normalised)
     return FittedDoublyRobust() if fitted_behavior and estimator.name == "auto" else estimator

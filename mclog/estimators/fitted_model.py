@@ -1,0 +1,322 @@
+"""The model-based estimator where states hardly repeat: each target is run in a simulator fitted to the log.
+
+The simulator is tested where importance sampling is sharp. It has no interval of its own, as its errors are
+mostly bias, so its value stands beside the default interval.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+
+from mclog.compiled import Floats, Ints
+from mclog.estimators.base import BEHAVIOR, Fit, NoModel, ScoredLog
+from mclog.estimators.fitted_dynamics import FittedDynamics, pick
+from mclog.estimators.fitted_reward import Deferred, ReturnModel, learner_for
+from mclog.estimators.importance_sampling import default_interval
+from mclog.features.encoding import Encoder
+from mclog.features.learners import Learner, Model, groups_of_rows
+from mclog.features.training import training_episodes
+from mclog.io.labels import canonical
+from mclog.log.batch import Batch
+from mclog.log.bins import binned
+from mclog.log.codes import with_plain_text
+from mclog.log.episodes import Episodes
+from mclog.log.layout import FEATURE, STATE
+from mclog.policies.targets import ActionColumnTarget
+from mclog.progress import announce
+from mclog.results.page import figure, span
+from mclog.results.values import Note
+from mclog.stats.units import jackknife
+
+# The features are counted with one for each category. Their matrix holds at most so many numbers.
+MOST_ACTIONS, MOST_FEATURES, MOST_VALUES = 100, 1000, 20_000_000
+# Each policy is run for about so many steps, and for at least so many episodes.
+STEPS, FEWEST_EPISODES = 30_000, 200
+# Where the log shows no time limit, a simulated episode may last so many times as long as the longest logged.
+OUTLAST = 10
+# The model fails at so many standard errors, or outside the default interval at this level.
+ERRORS, CONTRADICTION_LEVEL = 4, 0.999
+# It gives no value if more than this share of a target's choices would be guesses.
+MOST_GUESSED = 0.1
+
+
+class Mixture(NamedTuple):
+    """At each step, it follows the target with the probability `share`, and otherwise the logging policy."""
+
+    target: int
+    share: float
+
+
+class Run(NamedTuple):
+    """A simulated value, its standard error, and the shares of guessed choices and of unfinished episodes."""
+
+    value: float
+    error: float = 0.0
+    guessed: float = 0.0
+    outlasting: float = 0.0
+
+
+class FittedModel:
+    """V is the mean return of simulated episodes. Where each episode is one step, it is Σ v(S₀) / n."""
+
+    name, accumulator = "model", Deferred
+
+    def fit(self, sums: Deferred, log: ScoredLog) -> Fit:
+        learner, episodes = learner_for(log.sample), training_episodes(log.sample)
+        if log.extremes.longest == 1:
+            fit = FittedModelFit(log, [_one_step(learner, episodes, log, target) for target in log.targets])
+            return fit.diagnosed({})
+        episodes = _affordable(episodes)
+        tests = [Mixture(BEHAVIOR, 0), *(_sharp_mixture(episodes, target) for target in log.targets)]
+        runs = Simulator(learner, episodes, log).run(
+            [*(Mixture(target, 1) for target in log.targets), *tests]
+        )
+        checks = {
+            test: (run, _importance_sampled(episodes, test))
+            for test, run in zip(tests, runs[len(log.targets) :], strict=True)
+        }
+        return FittedModelFit(log, runs[: len(log.targets)]).diagnosed(checks)
+
+
+def _one_step(learner: Learner, episodes: Episodes, log: ScoredLog, target: int) -> Run:
+    policy, probs = log.sample.targets[target], episodes.weights(target).probs
+    model = ReturnModel.fitted(learner, episodes, policy, target)
+    if model.favoured is not None and not np.isin(probs.probabilities(), (0, 1)).all():
+        raise NoModel(
+            f"{log.names[target]} gives only the logged action's probability, so it cannot be asked about "
+            "other actions (give it as a function, a model or --target-action, or use doubly_robust)"
+        )
+    values = model.q_and_v(episodes, policy)[1]
+    values = values if probs.keep is None else np.where(probs.keep, episodes.reward, values)
+    return _weighted_mean(episodes, values, _sample_weights(episodes))
+
+
+def _affordable(episodes: Episodes) -> Episodes:
+    batch, encoder = episodes.batch, Encoder(episodes.batch.features)
+    width = encoder.plain(encoder.matrix(batch.features.head(1))).size
+    for count, most, what in (
+        (batch.frame["action"].n_unique(), MOST_ACTIONS, "actions"),
+        (width, MOST_FEATURES, "features and categories"),
+    ):
+        if count > most:
+            raise NoModel(f"the states hardly repeat, and a fitted model takes at most {most:,} {what}")
+    return episodes.where(batch.firsts * width < MOST_VALUES)
+
+
+def _sample_weights(episodes: Episodes) -> Floats:
+    return np.ones(len(episodes)) if episodes.sample_weight is None else episodes.sample_weight
+
+
+def _weighted_mean(episodes: Episodes, values: Floats, weights: Floats) -> Run:
+    units = np.arange(len(episodes)) if episodes.unit is None else episodes.unit
+    mean = weights @ values / weights.sum()
+    sums = (np.bincount(units, each).astype(float) for each in (weights * (values - mean), weights))
+    return Run(float(mean), float(np.linalg.norm(jackknife(*sums))))
+
+
+def _ratios(episodes: Episodes, policy: int) -> Floats:
+    """π/b, kept small enough to square."""
+    if policy == BEHAVIOR:
+        return np.ones(episodes.batch.steps)
+    return np.fmin(episodes.weights(policy).ratios.floats(), 1e100)
+
+
+def _sharp_mixture(episodes: Episodes, target: int) -> Mixture:
+    """The share α that gives an episode's weight a mean square of 2. That is about exp(α² Σₜ (π/b − 1)²).
+
+    The weights' own spread would not do: a log tends to lack the largest.
+    """
+    batch = episodes.batch
+    spread = np.add.reduceat((_ratios(episodes, target) - 1) ** 2, batch.firsts)
+    return Mixture(target, np.sqrt(np.log(2) / max(np.average(spread, weights=batch.lengths), 1)))
+
+
+def _importance_sampled(episodes: Episodes, mixture: Mixture) -> Run:
+    """An episode's weight is the product of 1 − α + α π/b over its steps."""
+    steps = np.log1p(mixture.share * (_ratios(episodes, mixture.target) - 1))
+    logarithms = np.add.reduceat(steps, episodes.batch.firsts)
+    weights = np.exp(logarithms - logarithms.max()) * _sample_weights(episodes)
+    return _weighted_mean(episodes, episodes.episode_returns, weights)
+
+
+class Simulator:
+    """Runs policies in the fitted dynamics.
+
+    A column speaks only of the logged rows, and cannot be asked about a simulated state. So a classifier
+    imitates the logging policy, and any target that is a column.
+    """
+
+    def __init__(self, learner: Learner, episodes: Episodes, log: ScoredLog) -> None:
+        batch, self.episodes, self.log = episodes.batch, episodes, log
+        logged = with_plain_text(batch.frame.select("action")).to_series()
+        self.actions = logged.unique().sort()
+        # Several episodes that share the greatest length show a limit as well as a flag does.
+        longest = log.extremes.longest
+        self.limit = log.extremes.time_limit or (longest if (batch.lengths == longest).sum() > 2 else None)
+        self.dynamics = FittedDynamics(episodes, self._numbered(logged), self.limit, learner)
+        self.imitations = {BEHAVIOR: self._imitation(_ratios(episodes, BEHAVIOR))}
+        first = Batch(batch.frame.head(1), np.arange(2), batch.layout)
+        for target, policy in enumerate(log.sample.targets):
+            if isinstance(policy, ActionColumnTarget) or policy.choices(first) is None:
+                self.imitations[target] = self._faithful_imitation(target)
+
+    def _numbered(self, actions: pl.Series) -> Ints:
+        """Each action's place among the logged ones. Any other comes after them."""
+        count = len(self.actions)
+        return actions.replace_strict(self.actions, np.arange(count), default=count).to_numpy()
+
+    def _imitation(self, ratios: Floats) -> Model:
+        dynamics, learner = self.dynamics, Learner.of(self.log.sample, len(self.actions))
+        weights, groups = dynamics.weights * ratios, groups_of_rows(self.episodes)
+        return learner.fit(dynamics.encoder, dynamics.states, dynamics.taken, weights, groups)
+
+    def _faithful_imitation(self, target: int) -> Model:
+        """Its total variation distance from the target is ½ E[|π̂ − π| / b]."""
+        dynamics, behavior = self.dynamics, self.episodes.behavior_probs.probabilities()
+        ratios = _ratios(self.episodes, target)
+        model = self._imitation(ratios)
+        imitated = model.predict(dynamics.states)[np.arange(len(ratios)), dynamics.taken]
+        distance = np.average(abs(imitated / behavior - ratios), weights=dynamics.weights) / 2
+        if distance > MOST_GUESSED:
+            raise NoModel(
+                f"{self.log.names[target]} is a column, which cannot be asked about a simulated state, and a "
+                f"classifier that imitates it differs in {distance:.0%} of its choices (give it as a "
+                "function or a model)"
+            )
+        return model
+
+    def run(self, mixtures: Sequence[Mixture]) -> list[Run]:
+        """All are stepped together. Episode e of each has the same start and the same random numbers."""
+        episodes, gamma, random = (
+            self.episodes,
+            self.log.sample.gamma,
+            np.random.default_rng(self.log.sample.seed),
+        )
+        count = max(FEWEST_EPISODES, min(4 * len(episodes), STEPS * len(episodes) // episodes.batch.steps))
+        mass = np.cumsum(_sample_weights(episodes))
+        starts = episodes.batch.firsts[mass.searchsorted((np.arange(count) + 0.5) / count * mass[-1])]
+        targets, shares = (np.repeat(each, count) for each in zip(*mixtures, strict=True))
+        going, rows = np.arange(len(targets)), np.tile(starts, len(mixtures))
+        states, (returns, guesses, lengths) = self.dynamics.states[rows], np.zeros((3, len(going)))
+        horizon = self.limit or OUTLAST * self.log.extremes.longest
+        for step in range(horizon):
+            announce("Simulating", step, horizon)
+            chance = random.random((5, count))[:, going % count]
+            followed = np.where(chance[0] < shares[going], targets[going], BEHAVIOR)
+            actions, guessed = self._act(followed, states, rows, chance[1])
+            states, rows, reward, ended = self.dynamics.step(states, actions, step, chance[2:])
+            returns[going] += gamma**step * reward
+            guesses[going] += guessed
+            lengths[going] += 1
+            going, states, rows = going[~ended], states[~ended], rows[~ended]
+            if not len(going) or gamma**step < 1e-6:
+                break
+        outlasting = (lengths == horizon) & (self.limit is None)
+        parts = zip(
+            *(each.reshape(-1, count) for each in (returns, guesses, lengths, outlasting)), strict=True
+        )
+        return [Run(r.mean(), r.std() / np.sqrt(count), g.sum() / n.sum(), o.mean()) for r, g, n, o in parts]
+
+    def _act(self, followed: Ints, states: Floats, rows: Ints, chance: Floats) -> tuple[Ints, Floats]:
+        """The logging policy stands in where a target keeps it, or takes an action that was never logged."""
+        probs = np.zeros((len(states), len(self.actions) + 1))
+        for target in np.unique(followed[followed != BEHAVIOR]):
+            own = followed == target
+            probs[own] = self._choices(int(target), states[own], rows[own])
+        guessed, probs = probs[:, -1], probs[:, :-1]
+        if (rest := probs.sum(axis=1) < 1 - 1e-9).any():
+            probs[rest] += (1 - probs[rest].sum(axis=1))[:, None] * self.imitations[BEHAVIOR].predict(
+                states[rest]
+            )
+        return pick(probs, chance), guessed
+
+    def _choices(self, target: int, states: Floats, rows: Ints) -> Floats:
+        """A probability for each logged action, and last, that of a choice which cannot be simulated."""
+        probs, batch = np.zeros((len(states), len(self.actions) + 1)), self.episodes.batch
+        if target in self.imitations:
+            probs[:, :-1] = self.imitations[target].predict(states)
+            return probs
+        features = self.dynamics.features(states, batch.features[rows])
+        columns = [column.alias(FEATURE + column.name) for column in features]
+        columns += [canonical(each).alias(STATE + each.name) for each in binned(features, batch.layout.bins)]
+        simulated = Batch(batch.frame[rows].with_columns(columns), np.arange(len(rows) + 1), batch.layout)
+        choices = self.log.sample.targets[target].choices(simulated)
+        assert choices is not None
+        np.add.at(
+            probs,
+            (choices["state"].to_numpy(), self._numbered(choices["action"])),
+            choices["prob"].to_numpy(),
+        )
+        if self.episodes.weights(target).probs.keep is None:  # a table that has only the logged states
+            probs[:, -1] += ~probs.any(axis=1)
+        return probs
+
+
+@dataclass
+class FittedModelFit(Fit):
+    log: ScoredLog
+    runs: Sequence[Run]
+
+    def __post_init__(self) -> None:
+        # On one step, a target whose choices the log lacks has no value here either.
+        self.uses_weights = self.log.extremes.longest == 1
+
+    def value(self, target: int) -> float:
+        return np.nan if self.runs[target].guessed > MOST_GUESSED else float(self.runs[target].value)
+
+    def diagnosed(self, checks: dict[Mixture, tuple[Run, Run]]) -> Fit:
+        """`checks` have each mixture's value in the model, and by importance sampling."""
+        self.objections = list(self._failures(checks))[:1]
+        self.notes = [] if self.objections else list(self._cautions())
+        return self
+
+    def _failures(self, checks: dict[Mixture, tuple[Run, Run]]) -> Iterator[Note]:
+        names = self.log.names
+        remedy = "The state may lack something that matters, or the log may be too small to learn from."
+        for name, run in zip(names, self.runs, strict=True):
+            if run.guessed > MOST_GUESSED:
+                yield Note(
+                    "no_model",
+                    f"The fitted model gives no value for {name}: in {run.guessed:.0%} of the simulated "
+                    "steps it names no action that was ever logged.",
+                )
+        if self.log.refuted:
+            yield Note("model_untrusted", "The fitted model cannot be tested with these probabilities.")
+        for (target, share), (run, sampled) in checks.items():
+            if abs(run.value - sampled.value) > ERRORS * np.hypot(run.error, sampled.error) + _rounding(run):
+                mixed = f" mixed with {100 * share:.2g}% of {names[target]}" if share else ""
+                yield Note(
+                    "model_failed",
+                    f"The fitted model fails its test: it puts the logging policy{mixed} at "
+                    f"{figure(run.value)}, where the log shows {figure(sampled.value)}. {remedy}",
+                )
+        for target, run in enumerate(self.runs):
+            least, most = default_interval(self.log, target, CONTRADICTION_LEVEL)
+            if max(least - run.value, run.value - most) > 2 * run.error + _rounding(run):
+                yield Note(
+                    "model_failed",
+                    f"The fitted model fails its test: it puts {names[target]} at {figure(run.value)}, "
+                    f"where the 99.9% interval of importance sampling is {span(least, most)}. {remedy}",
+                )
+
+    def _cautions(self) -> Iterator[Note]:
+        yield Note(
+            "model_fitted",
+            "The states hardly repeat, so a target's value is that of a model fitted to their columns. Its "
+            "error is unknown, so the intervals and verdicts are those of importance sampling.",
+        )
+        for name, run in zip(self.log.names, self.runs, strict=True):
+            if run.outlasting >= 0.01:
+                yield Note(
+                    "model_outlasts",
+                    f"The log shows no time limit, and {run.outlasting:.0%} of the simulated episodes of "
+                    f"{name} were still going after {OUTLAST * self.log.extremes.longest:,} steps. Its value "
+                    "counts only those steps.",
+                )
+
+
+def _rounding(run: Run) -> float:
+    return 1e-6 * abs(run.value)

@@ -81,7 +81,7 @@ class Evaluated(Result):
             reach = (
                 "there is no such bound on it"
                 if outcome.bound is None
-                else f"its interval reaches {outcome.bound:+.4g}"
+                else f"its interval reaches {outcome.bound:.4g}"
             )
             lines.append(
                 f"Failed: the difference{whose} in {outcome.reward} must be {outcome.side} "
@@ -134,17 +134,16 @@ class Evaluated(Result):
 
 
 def _reward_grid(rewards: Mapping[str, RewardValues], interval: str) -> Grid:
-    rows = []
+    """More of a guardrail such as complaints is not better, so the last column says only which way."""
+    rows, ways = [], {"better": "higher", "worse": "lower", "inconclusive": "unclear"}
     for reward, values in rewards.items():
         for name, target in values.named(""):
             resolution = resolution_of([values.behavior, target, target.difference])
             own = figure(values.behavior.value, resolution), figure(target.value, resolution)
-            rows.append(
-                [shown(reward), name, *own, *value_cells(target.difference, resolution, "+"), target.verdict]
-            )
+            difference = value_cells(target.difference, resolution, "+")
+            rows.append([shown(reward) + (name and f", {name}"), *own, *difference, ways[target.verdict]])
     if rows:
-        header = ["reward", "", "logging policy", "target", "difference", interval, "verdict"]
-        return Grid(header, rows, "<<>>><<")
+        return Grid(["reward", "logging policy", "target", "difference", interval, ""], rows, "<>>><<")
     rows = [
         [shown(reward), *value_cells(v.behavior, resolution_of([v.behavior]))]
         for reward, v in rewards.items()

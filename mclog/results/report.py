@@ -62,6 +62,8 @@ class Report(Result):
         """The answer, in a sentence."""
         if not self.check.trusted and self.estimate.target:
             return "There is no verdict: the logged probabilities cannot be trusted."
+        if self.passed is False:
+            return "No target meets the requirements." if self.comparison else "The requirements are not met."
         if self.comparison:
             return self.comparison.conclusion()
         if self.estimate.target is None:

@@ -137,7 +137,7 @@ def improvement(
 
 def _score(log: Log, policy: TargetSpec, settings: Settings, extras: Extras) -> Estimate:
     """Unless an estimator was asked for, the tested model stands in where weights are no use."""
-    score = estimate_result(evaluate(log, [policy], settings, extras), None)
+    score = estimate_result(evaluate(log, [policy], settings, extras), extras.tables)
     assert score.target is not None
     spoiled = score.target.value is None or any(note.code == "try_model" for note in score.notes)
     asked = any(estimator.name != "auto" for estimator in settings.estimators)
@@ -150,7 +150,7 @@ def _score(log: Log, policy: TargetSpec, settings: Settings, extras: Extras) -> 
         "Importance sampling says too little of this policy, so the model counted from the held-out episodes "
         "scores it."
     )
-    score = estimate_result(by_model, None)
+    score = estimate_result(by_model, extras.tables)
     return replace(score, notes=[Note("scored_by_model", message), *score.notes])
 
 

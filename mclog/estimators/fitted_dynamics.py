@@ -78,6 +78,7 @@ class FittedDynamics:
             known.mean(axis=0).filled(0),
         )
         self._whole = ~(self.states % 1 > 0).any(axis=0)
+        self._fixed = _same(self.states[:-1], self.states[1:])[self.fate[:-1] == GOES_ON].all(axis=0)
         plain = self.encoder.plain(self.states)
         self._waves = random.normal(size=(plain.shape[1], WAVES)) / np.sqrt(max(plain.shape[1], 1))
         self._phases = random.uniform(0, 2 * np.pi, WAVES)
@@ -120,8 +121,8 @@ class FittedDynamics:
         before, after = self.states[lenders], self.states[rows]
         moved = np.clip(ahead + after - self._ahead[lenders], *self._range)
         moved = np.where(self._text, after, np.where(self._whole, moved.round(), moved))
-        # Text that the lender kept is kept, and so is a number that it lacked throughout.
-        kept = (self._text & (before == after)) | (np.isnan(before) & np.isnan(after))
+        # What never changes is kept exactly, and so is text that the lender kept, or a number that it lacked.
+        kept = self._fixed | (_same(before, after) & (self._text | np.isnan(before)))
         return Step(np.where(kept, states, moved), rows, reward, fate != GOES_ON)
 
     def _basis(self, plain: Floats) -> Floats:
@@ -171,7 +172,7 @@ class FittedDynamics:
     def _pool(self, action: int, fates: tuple[int, ...]) -> tuple[Ints, Floats, Any]:
         from sklearn.neighbors import NearestNeighbors
 
-        fated = np.isin(self.fate, fates) & (self.weights > 0)
+        fated = np.isin(self.fate, fates)
         rows = np.flatnonzero(same if (same := fated & (self.taken == action)).any() else fated)
         brute = self._places.shape[1] > TREE_DIMENSIONS
         rows = rows[:MOST_TRIED] if brute else rows
@@ -201,9 +202,14 @@ class FittedDynamics:
             if (known := self.encoder.categories.get(places[name])) is not None:
                 rare = column.set(column.is_in(known.implode()).fill_null(False), None)
                 return known.gather(values.cast(pl.UInt32)).fill_null(rare)
-            return (values.cast(pl.Int64) if column.dtype.is_temporal() else values).cast(column.dtype)
+            counts = values.cast(pl.Int64) if column.dtype.is_temporal() else values
+            return counts.cast(column.dtype, strict=False)
 
         return pl.DataFrame([restored(column, column.name).alias(column.name) for column in like])
+
+
+def _same(first: Floats, second: Floats) -> Bools:
+    return (first == second) | (np.isnan(first) & np.isnan(second))
 
 
 def _untied(plain: Floats, chance: Floats) -> Floats:

@@ -71,14 +71,13 @@ class FittedModel:
             return fit.diagnosed({})
         episodes = _affordable(episodes)
         tests = [Mixture(BEHAVIOR, 0), *(_sharp_mixture(episodes, target) for target in log.targets)]
-        runs = Simulator(learner, episodes, log).run(
-            [*(Mixture(target, 1) for target in log.targets), *tests]
-        )
+        simulator = Simulator(learner, episodes, log)
+        runs = simulator.run([*(Mixture(target, 1) for target in log.targets), *tests])
         checks = {
             test: (run, _importance_sampled(episodes, test))
             for test, run in zip(tests, runs[len(log.targets) :], strict=True)
         }
-        return FittedModelFit(log, runs[: len(log.targets)]).diagnosed(checks)
+        return FittedModelFit(log, runs[: len(log.targets)], simulator.limit).diagnosed(checks)
 
 
 def _one_step(learner: Learner, episodes: Episodes, log: ScoredLog, target: int) -> Run:
@@ -142,6 +141,11 @@ def _importance_sampled(episodes: Episodes, mixture: Mixture) -> Run:
     return _weighted_mean(episodes, episodes.episode_returns, weights)
 
 
+def _pile_up(lengths: Ints, longest: int) -> int | None:
+    """The greatest length is a time limit if several episodes have it, and more than have the one before."""
+    return longest if (lengths == longest).sum() > max(2, (lengths == longest - 1).sum()) else None
+
+
 class Simulator:
     """Runs policies in the fitted dynamics.
 
@@ -153,9 +157,7 @@ class Simulator:
         batch, self.episodes, self.log = episodes.batch, episodes, log
         logged = with_plain_text(batch.frame.select("action")).to_series()
         self.actions = logged.unique().sort()
-        # Several episodes that share the greatest length show a limit as well as a flag does.
-        longest = log.extremes.longest
-        self.limit = log.extremes.time_limit or (longest if (batch.lengths == longest).sum() > 2 else None)
+        self.limit = log.extremes.time_limit or _pile_up(batch.lengths, log.extremes.longest)
         self.dynamics = FittedDynamics(episodes, self._numbered(logged), self.limit, learner)
         self.imitations = {BEHAVIOR: self._imitation(_ratios(episodes, BEHAVIOR))}
         first = Batch(batch.frame.head(1), np.arange(2), batch.layout)
@@ -259,6 +261,7 @@ class Simulator:
 class FittedModelFit(Fit):
     log: ScoredLog
     runs: Sequence[Run]
+    limit: int | None = None
 
     def __post_init__(self) -> None:
         # On one step, a target whose choices the log lacks has no value here either.
@@ -308,6 +311,9 @@ class FittedModelFit(Fit):
             "The states hardly repeat, so a target's value is that of a model fitted to their columns. Its "
             "error is unknown, so the intervals and verdicts are those of importance sampling.",
         )
+        if self.limit and not self.log.extremes.time_limit:
+            message = f"Episodes pile up at {self.limit:,} steps, which the model takes for a time limit."
+            yield Note("time_limit", message)
         for name, run in zip(self.log.names, self.runs, strict=True):
             if run.outlasting >= 0.01:
                 yield Note(

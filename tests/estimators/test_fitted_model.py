@@ -116,6 +116,14 @@ def test_a_target_that_never_ends_is_cut_off_with_a_note():
     assert "model_outlasts" in notes(result)
 
 
+def test_episodes_that_pile_up_show_a_time_limit():
+    log = walk(60, 8).with_columns(reward=1.0, over=pl.col("x") > 0.6)
+    log = log.filter(pl.col("over").cum_sum().shift(1, fill_value=0).over("episode") == 0)
+    result = estimate(log, target="always:left")
+    assert result.target.value == pytest.approx(8, abs=0.3)
+    assert "time_limit" in notes(result)
+
+
 def test_sample_weights_undo_a_sampling_by_outcome():
     log = walk(1500, 4).with_columns(good=pl.col("reward").sum().over("episode") > 0)
     kept = log.filter(pl.col("good") | (pl.col("episode") % 4 == 0)).with_columns(
@@ -129,6 +137,7 @@ def test_a_target_sees_simulated_states_in_the_logs_own_types():
     log = walk(60, 4).with_columns(
         plan=pl.when(pl.col("episode") % 3 > 0).then(pl.format("p{}", pl.col("episode") % 3)),
         count=pl.col("step").cast(pl.Int16),
+        price=0.1 * (pl.col("episode") % 7),
         high=pl.col("x") > 0,
         day=pl.lit(date(2024, 1, 1)) + pl.duration(days="step"),
         gappy=pl.when(pl.col("episode") % 2 == 0).then("x"),
@@ -140,11 +149,12 @@ def test_a_target_sees_simulated_states_in_the_logs_own_types():
         seen.append(states)
         return going(0.8)(states)
 
-    result = estimate(log, ["x", "plan", "count", "high", "day", "gappy", "vector"], target=target)
+    result = estimate(log, ["x", "plan", "count", "price", "high", "day", "gappy", "vector"], target=target)
     assert result.target.value == pytest.approx(worth(0.8, steps=4), abs=0.4)
     last = seen[-1]
     assert last.schema == seen[0].schema
     assert not last["x"].is_in(log["x"].implode()).all()
+    assert set(last["price"]) == set(log["price"])
     assert set(last["plan"]) == {"p1", "p2", None}
     assert (set(last["count"]), set(last["day"])) == ({3}, {date(2024, 1, 4)})
     assert 0.2 < last["gappy"].is_null().mean() < 0.8

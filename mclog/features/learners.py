@@ -28,6 +28,8 @@ _TREES = {
     "verbose": -1,
 }
 _PATIENCE = 10
+# A linear fit needs few rows, and the plain form of many would take much memory.
+_LINEAR_ROWS = 20_000
 
 
 def groups_of_rows(episodes: Episodes) -> Ints:
@@ -116,8 +118,9 @@ class Learner:
         if not matrix.size or len(np.unique(labels[fitted & (weights > 0)])) < 2:
             return Model(None, mean)
         if self.estimator is None:
-            outcomes = np.eye(self.classes)[labels.astype(int)] if self.classes else labels[:, None]
-            slopes = _ridge(encoder.plain(matrix[fitted]), (outcomes - mean)[fitted], weights[fitted])
+            few = np.flatnonzero(fitted)[:_LINEAR_ROWS]
+            outcomes = labels[few, None] == np.arange(self.classes) if self.classes else labels[few, None]
+            slopes = _ridge(encoder.plain(matrix[few]), outcomes - mean, weights[few])
             inputs = partial(_with_scores, encoder, slopes)
             return Model(self._trees(encoder, inputs(matrix), labels, weights, fitted), mean, inputs)
         return Model(self._given(encoder.plain(matrix), labels, weights), mean, encoder.plain)
@@ -163,4 +166,5 @@ def _ridge(inputs: Floats, outcomes: Floats, weights: Floats) -> Floats:
 
 def _with_scores(encoder: Encoder, slopes: Floats, matrix: Floats) -> Floats:
     """Trees follow a sum of many features badly, so a linear fit's predictions join the features."""
-    return np.hstack([matrix, encoder.plain(matrix) @ slopes])
+    parts = np.array_split(matrix, 1 + len(matrix) // _LINEAR_ROWS)
+    return np.hstack([matrix, np.vstack([encoder.plain(part) @ slopes for part in parts])])

@@ -18,6 +18,8 @@ from mclog.policies.targets import Policy
 
 # A classifier grows a tree for each action, and gives each row a probability of each.
 MOST_ACTIONS = 200
+# Counting gives a lone visit the probability 1, so at most this share of the states may be distinct.
+COUNTABLE = 0.5
 # An action is scarce in a state if its probability there is less than this part of its usual one.
 SCARCE = 0.05
 # So many rows are predicted at once.
@@ -27,7 +29,7 @@ _ROWS = 20_000
 def fits_behavior(view: View) -> bool:
     """Whether --estimate-behavior needs a classifier. Bins would hide the numbers that the logger saw."""
     asked = view.log.reading.get("estimate_behavior") and view.log.has_states
-    return bool(asked and (view.layout.bins or hardly_repeat(view) == "states"))
+    return bool(asked and (view.layout.bins or hardly_repeat(view, COUNTABLE) == "states"))
 
 
 @dataclass(frozen=True)

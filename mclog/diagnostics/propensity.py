@@ -27,6 +27,7 @@ from mclog.options import option
 from mclog.policies.targets import Policy
 from mclog.results.check import Finding, Probabilities
 from mclog.results.values import Note
+from mclog.stats.growth import grown
 from mclog.wording import counted, listed, shown
 
 # A bet wins this much from true probabilities in at most one log in a thousand.
@@ -52,6 +53,12 @@ _CANNOT = "cannot be the probabilities that chose the actions"
 _WAY_OUT = "Log each action's probability as it is drawn."
 
 
+# Of a sampled row. `previous` and `next` are the probabilities on the rows beside it.
+_SAMPLED = np.dtype(
+    [(ROW, "i8"), ("unit", "i8"), *((name, "f8") for name in ("prob", "weight", "previous", "next"))]
+)
+
+
 @kernel
 def _count_and_sample(levels: Floats, probs: Floats, weights: Floats, numbers: Ints, limit: int) -> Ints:
     """Add the rows to their levels, and give those whose numbers hash below `limit`."""
@@ -68,8 +75,10 @@ class DecisionSample:
     """How many rows have each probability, and a sample from all over the log, whatever it is sorted by."""
 
     def __init__(self) -> None:
-        self.numbers: list[dict[str, Floats | Ints]] = []
+        # One array: a small one for each batch would pin the memory between them.
+        self.numbers, self.count = np.zeros(0, _SAMPLED), 0
         self.labels: list[pl.DataFrame] = []
+        self.roles: set[str] = set()  # those that the log has
         self.levels, self.rows, self.smallest, self.heaviest = np.zeros(bets.LEVELS + 1), 0, 1.0, 0.0
 
     def update(self, episodes: Episodes) -> None:
@@ -83,24 +92,30 @@ class DecisionSample:
         limit = min(2**64 * SAMPLED_ROWS // int(batch.layout.file_starts[-1]) - 2**63, 2**63 - 1)
         if not len(rows := _count_and_sample(self.levels, probs, weights, read_only(numbers), limit)):
             return
-        columns = {ROW: numbers[rows], "prob": probs[rows]}
-        columns["weight"] = weights[rows] if len(weights) else np.ones(len(rows))
-        if "treatment_prob" in batch.layout.roles.given_as.values():
-            columns["treatment_prob"] = np.ones(len(rows))
+        sampled = self._room(len(rows))
+        sampled[ROW], sampled["prob"] = numbers[rows], probs[rows]
+        sampled["weight"] = weights[rows] if len(weights) else 1.0
         if batch.units is not None:
-            columns["unit"] = batch.units[batch.episode_of(rows)]
+            sampled["unit"] = batch.units[batch.episode_of(rows)]
         for name, others in (("previous", rows - 1), ("next", rows + 1)):
-            columns[name] = np.where(others % len(probs) == others, probs[others % len(probs)], np.nan)
-        self.numbers.append(columns)
+            sampled[name] = np.where(
+                (others >= 0) & (others < len(probs)), probs.take(others, mode="clip"), np.nan
+            )
         self.labels.append(_labels(batch, rows))
+        self.roles |= {*batch.layout.roles.columns, *batch.layout.roles.given_as.values()}
+
+    def _room(self, rows: int) -> Any:
+        self.numbers, self.count = grown(self.numbers, self.count + rows), self.count + rows
+        return self.numbers[self.count - rows : self.count]
 
     def frame(self) -> pl.DataFrame:
         """The sample, in the log's order."""
-        numbers = {name: np.concatenate([part[name] for part in self.numbers]) for name in self.numbers[0]}
-        return pl.DataFrame(numbers).hstack(pl.concat(self.labels, rechunk=True).get_columns()).sort(ROW)
+        numbers = pl.DataFrame({name: self.numbers[name][: self.count] for name in _SAMPLED.names or ()})
+        return numbers.hstack(pl.concat(self.labels, rechunk=True).get_columns()).sort(ROW)
 
     def merge(self, other: Self) -> None:
-        self.numbers, self.labels = self.numbers + other.numbers, self.labels + other.labels
+        self._room(other.count)[:] = other.numbers[: other.count]
+        self.labels, self.roles = self.labels + other.labels, self.roles | other.roles
         self.levels, self.rows = self.levels + other.levels, self.rows + other.rows
         self.smallest, self.heaviest = min(self.smallest, other.smallest), max(self.heaviest, other.heaviest)
 
@@ -213,7 +228,7 @@ def test_propensities(
     Targets whose numbers are in `skip` are not tested. Raises MclogError if the column holds P(treated).
     """
     sample = sums.sample
-    test = _ColumnTest(sample, column) if sample.numbers else None
+    test = _ColumnTest(sample, column) if sample.count else None
     heavy = {
         number: finding
         for number, (weights, target) in enumerate(zip(sums.weights, targets, strict=True))
@@ -266,7 +281,7 @@ class _ColumnTest:
         self.all_certain = sample.smallest > 1 - 1e-6
         # How much each sampled row counts, and each row of the whole log.
         self.share, self.level_share = rows["weight"].to_numpy() / sample.heaviest, 1 / sample.heaviest
-        if "unit" in rows:
+        if "unit" in sample.roles:
             self._allow_for_units(_numbered(rows["unit"]))
 
     def _allow_for_units(self, units: Ints) -> None:
@@ -419,7 +434,7 @@ class _ColumnTest:
                 continue
             if self._frequency(_highest(own), by_column)[0] < max(evidence / 20, TELLING_EVIDENCE):
                 action = shown(self.rows["action"].filter(actions == treated).to_list()[0])
-                if "treatment_prob" in self.rows:
+                if "treatment_prob" in self.sample.roles:
                     raise MclogError(
                         f"{self.column} fits the log as the probability of the action on its row, and not as "
                         f"that of the treatment. Use {option('behavior_prob', self.column)}."

@@ -20,7 +20,9 @@ def _counting_sort(keys: Ints, count: int, rows: Rows) -> tuple[Rows, Ints]:
     places = np.zeros(count + 1, np.int64)
     for key in keys:
         places[unsigned(key + 1)] += 1
-    places, ordered = np.cumsum(places), np.empty(len(rows), np.uint32)
+    for key in range(count):  # with np.cumsum, numba would import scipy.linalg to load this
+        places[key + 1] += places[key]
+    ordered = np.empty(len(rows), np.uint32)
     for row in rows:
         key = unsigned(keys[row])
         ordered[unsigned(places[key])] = row

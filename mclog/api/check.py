@@ -87,7 +87,7 @@ def _logs_probabilities(log: Log) -> bool:
 
 def checked(log: Log, choices: Sequence[TargetSpec], settings: Settings) -> Check:
     """Whatever would make `estimate` refuse the log is a problem here, and not an error."""
-    needs = Needs(states=log.has_states, actions="action" in log.roles, behavior=_logs_probabilities(log))
+    needs = Needs(actions="action" in log.roles, behavior=_logs_probabilities(log))
     blanks: dict[str, Blank] = {"lengths": Lengths, "profile": partial(Profile, len(choices), False)}
     try:
         evaluation = evaluate(
@@ -100,7 +100,7 @@ def checked(log: Log, choices: Sequence[TargetSpec], settings: Settings) -> Chec
         refusal = Finding("refused", str(error))
     # Nothing could be scored, but the rows can still be examined.
     try:
-        view = view_for(log, choices, needs)
+        view = view_for(log, choices, needs | Needs(states=log.has_states))
         tested = {"propensity": partial(PropensitySums, 0)} if needs.behavior else {}
         intake = bound(view, [], 1.0, 0, weighed=needs.behavior).examine({"lengths": Lengths, **tested})
     except MclogError:

@@ -213,3 +213,10 @@ def test_it_says_that_every_action_was_logged_only_if_no_weight_is_missing(force
     }
     said = repr(mclog.check(pl.DataFrame(columns), bandit=True, target="always:1"))
     assert ("Every action" in said) == (not forced) and ("is missing" in said) == bool(forced)
+
+
+def test_a_missing_feature_is_a_problem_only_where_states_are_tabled():
+    for states, trusted in ((np.arange(200.0), True), (np.arange(200.0) % 2, False)):
+        states[7] = np.nan
+        log = pl.DataFrame({"state": states, "action": 0, "reward": np.arange(200.0)})
+        assert mclog.check(log, bandit=True).trusted is trusted

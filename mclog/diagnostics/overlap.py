@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 import polars as pl
 
-from mclog.compiled import Bools, Floats, Ints, kernel, read_only
+from mclog.compiled import Bools, Floats, Ints, kernel, prefetch, read_only, unsigned
 from mclog.log.codes import Codes, Recoding, StateActionIndex
 from mclog.log.episodes import Episodes
 from mclog.policies.targets import Policy
@@ -15,6 +15,7 @@ from mclog.results.check import Coverage, Gap, ThinPair
 from mclog.results.frames import ranks
 from mclog.results.values import Note
 from mclog.stats.growth import grown
+from mclog.stats.moments import AHEAD, CACHED_CELLS
 from mclog.wording import counted, shown
 
 MOST_GAPS, MOST_ACTIONS = 10, 5
@@ -23,51 +24,54 @@ THIN_RATIO = 4
 
 
 @kernel
-def _extend(ranges: Floats, pairs: Ints, probs: Floats) -> None:
+def _extend(sums: Floats, column: int, pairs: Ints, probs: Floats, behavior: Floats) -> None:
+    """The first target's pass also counts the rows."""
+    ahead = len(pairs) - AHEAD if len(sums) > CACHED_CELLS else 0
     for t in range(len(pairs)):
-        ranges[pairs[t], 0] = max(ranges[pairs[t], 0], probs[t])
-        ranges[pairs[t], 1] = max(ranges[pairs[t], 1], 1 - probs[t])
+        if t < ahead:
+            prefetch(sums, pairs[t + AHEAD] * sums.shape[1] + column)
+        pair = unsigned(pairs[t])
+        sums[pair, column] = max(sums[pair, column], probs[t])
+        sums[pair, column + 1] = max(sums[pair, column + 1], 1 - probs[t])
+        if column == 2:
+            sums[pair, 0] += 1
+            sums[pair, 1] += behavior[t]
 
 
 @kernel
-def _count(logged: Floats, pairs: Ints, probs: Floats) -> None:
-    for t in range(len(pairs)):
-        logged[pairs[t], 0] += 1
-        logged[pairs[t], 1] += probs[t]
+def _merge(sums: Floats, pairs: Ints, others: Floats) -> None:
+    for place in range(min(len(pairs), len(others))):
+        prefetch(sums, pairs[min(place + AHEAD, len(pairs) - 1)] * sums.shape[1])
+        for column in range(sums.shape[1]):
+            mine, theirs = sums[pairs[place], column], others[place, column]
+            sums[pairs[place], column] = mine + theirs if column < 2 else max(mine, theirs)
 
 
 class TargetProbs:
-    """For each target and pair: the highest π, 1 − the lowest, and 1 if the logging policy is kept.
+    """`sums` has a row for each pair: its count, the sum of its b, and three numbers for each target.
 
-    `logged` has each pair's rows, and the sum of their b.
+    Those are the highest π, 1 − the lowest, and 1 if the logging policy is kept.
     """
 
     def __init__(self, targets: int) -> None:
-        self.ranges = [np.zeros((0, 3)) for _ in range(targets)]
-        self.logged = np.zeros((0, 2))
+        self.sums = np.zeros((0, 2 + 3 * targets))
 
     def update(self, episodes: Episodes) -> None:
-        pairs = episodes.pairs
-        self.logged = grown(self.logged, episodes.codes.pairs.count)
-        _count(self.logged, pairs, read_only(episodes.behavior_probs.probabilities()))
-        for target, ranges in enumerate(self.ranges):
+        pairs, behavior = episodes.pairs, read_only(episodes.behavior_probs.probabilities())
+        self.sums = grown(self.sums, episodes.codes.pairs.count)
+        for target, column in enumerate(range(2, self.sums.shape[1], 3)):
             probs = episodes.weights(target).probs
-            self.ranges[target] = ranges = grown(ranges, episodes.codes.pairs.count)
-            _extend(ranges, pairs, read_only(probs.probabilities()))
+            _extend(self.sums, column, pairs, read_only(probs.probabilities()), behavior)
             if probs.keep is not None:
-                ranges[pairs[probs.keep], 2] = 1
+                self.sums[pairs[probs.keep], column + 2] = 1
 
     def merge(self, other: Self, recoding: Recoding) -> None:
-        pairs = recoding.pairs
-        self.logged = grown(self.logged, int(pairs.max(initial=-1)) + 1)
-        self.logged[pairs] += other.logged[: len(pairs)]
-        for target, theirs in enumerate(other.ranges):
-            self.ranges[target] = ranges = grown(self.ranges[target], int(pairs.max(initial=-1)) + 1)
-            ranges[pairs] = np.maximum(ranges[pairs], theirs[: len(pairs)])
+        self.sums = grown(self.sums, int(recoding.pairs.max(initial=-1)) + 1)
+        _merge(self.sums, recoding.pairs, other.sums)
 
     def of(self, target: int, codes: StateActionIndex) -> tuple[Floats, Bools, Bools]:
         """For each pair: π, whether it shows π to depend on more than the state, and whether b is kept."""
-        high, rest, kept = self.ranges[target][: codes.pairs.count].T
+        high, rest, kept = self.sums[: codes.pairs.count, 2 + 3 * target : 5 + 3 * target].T
         totals = np.bincount(codes.state_of_pair, high)[codes.state_of_pair]
         return high, (kept == 0) & ((high + rest - 1 > 1e-4) | (totals > 1.02)), kept > 0
 
@@ -81,7 +85,7 @@ class TargetProbs:
 
     def visits(self, codes: StateActionIndex) -> Floats:
         """The rows of each state."""
-        rows = self.logged[: codes.pairs.count, 0]
+        rows = self.sums[: codes.pairs.count, 0]
         return np.bincount(codes.state_of_pair, rows, codes.state_count).astype(float)
 
     @np.errstate(all="ignore")
@@ -94,7 +98,7 @@ class TargetProbs:
         """
         if (probs := self.by_pair(target, codes)) is None:
             return np.zeros(codes.state_count)
-        states, (rows, total) = codes.state_of_pair, self.logged[: len(probs)].T
+        states, (rows, total) = codes.state_of_pair, self.sums[: len(probs), :2].T
         kept, by_state = self.of(target, codes)[2], partial(np.bincount, states, minlength=codes.state_count)
         missed = np.clip(1 - by_state(total / rows), 0, (by_state(rows == 1) + 3) / self.visits(codes))
         largest = (probs * rows / total)[~kept].max(initial=1)

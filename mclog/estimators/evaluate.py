@@ -173,9 +173,7 @@ def _fits(
         except NoModel as obstacle:
             fits[each.name] = None
             obstacles.setdefault(str(obstacle), []).append(each.name)
-    notes = [
-        Note("no_model", f"No model can be counted for {listed(n)}: {why}.") for why, n in obstacles.items()
-    ]
+    notes = [Note("no_model", f"There is no model for {listed(n)}: {why}.") for why, n in obstacles.items()]
     unseating = first.objections if (first := next(iter(fits.values()))) else notes[:1]
     notes += [note for fit in fits.values() if fit for note in (*fit.objections, *fit.notes)]
     instead = f" The headline is {default} instead."

@@ -24,6 +24,7 @@ from mclog.policies.binding import view_for
 from mclog.policies.fitted import fits_behavior
 from mclog.policies.specs import TargetSpec
 
+_LARGE_LOG = 1_000_000
 _UNTABULAR = {
     "states": "the states hardly repeat (group them with --bins, or give --q-column and --v-column)",
     "actions": "the log has no discrete actions",
@@ -72,7 +73,9 @@ def plan_pass(log: Log, choices: Sequence[TargetSpec], settings: Settings, extra
     tabular = extras.tables is not False or bool(counting)
     labels = Needs(states=tabular and log.has_states, actions=tabular and "action" in log.roles)
     view = view_for(log, choices, needs | labels)
-    rare = hardly_repeat(view) if tabular or (choices and "action" in log.roles) else None
+    # In a large log, the mean weight alone shows a column's mass on unlogged actions.
+    overlap = tabular or view.rows <= _LARGE_LOG or any(choice.needs.actions for choice in choices)
+    rare = hardly_repeat(view) if tabular or (overlap and choices and "action" in log.roles) else None
     if rare == "states" and not extras.tables:  # they then need not be sound
         view = view_for(log, choices, needs)
     discrete = "action" in log.roles and not log.reading.get("density")
@@ -88,7 +91,7 @@ def plan_pass(log: Log, choices: Sequence[TargetSpec], settings: Settings, extra
     pair_table = extras.tables is not False and labels.actions and not skipped
     if pair_table or (extras.tables is not False and labels.states and skipped != "states"):
         blanks["visits"] = partial(Visits, bool(choices), extras.every_visit, pairs=pair_table)
-    if choices and (pair_table or not untabular):
+    if choices and overlap and (pair_table or not untabular):
         blanks["target_probs"] = partial(TargetProbs, count)
     if choices or needs.behavior:
         blanks["propensity"] = partial(PropensitySums, count)

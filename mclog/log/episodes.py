@@ -10,9 +10,9 @@ from mclog.log.batch import Batch, remembered
 from mclog.log.codes import CodedBatch, Recoding, StateActionIndex
 from mclog.log.ids import mixed
 from mclog.log.layout import EXTRA
-from mclog.stats.paired import LoggedEpisodes, WeighedEpisodes, step_totals
+from mclog.stats.paired import LoggedEpisodes, WeighedEpisodes
 from mclog.stats.units import GROUPS
-from mclog.stats.weights import Scaled, Weighed, discounted_returns, from_logarithms, scaled, times, weigh
+from mclog.stats.weights import Scaled, Weighed, from_logarithms, returns_and_totals, scaled, times, weigh
 
 
 class ActionProbs(NamedTuple):
@@ -64,14 +64,18 @@ class Episodes(CodedBatch):
         return self.batch.numbers(EXTRA + self.batch.layout.roles.named(name, name))
 
     @remembered
+    def _returns(self) -> tuple[Floats, Floats]:
+        return returns_and_totals(self.reward, self.offsets, self.gamma)
+
+    @property
     def returns(self) -> Floats:
         """Gₜ, for each row."""
-        return discounted_returns(self.reward, self.offsets, self.gamma)
+        return self._returns[0]
 
-    @remembered
+    @property
     def episode_returns(self) -> Floats:
         """G₀, for each episode."""
-        return self.returns.take(self.batch.firsts)
+        return self._returns[1][0]
 
     @property
     def sample_weight(self) -> Floats | None:
@@ -86,9 +90,7 @@ class Episodes(CodedBatch):
     @remembered
     def logged(self) -> LoggedEpisodes:
         """What every paired estimate needs of the episodes, whatever the target."""
-        return LoggedEpisodes(
-            step_totals(self.returns, self.offsets, self.gamma), self.sample_weight, self.unit
-        )
+        return LoggedEpisodes(self._returns[1], self.sample_weight, self.unit)
 
     @remembered
     def behavior_probs(self) -> ActionProbs:

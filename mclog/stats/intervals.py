@@ -7,10 +7,13 @@ the first towards the second, as far as the weights give cause to think that som
 """
 
 from functools import cache
+from math import lgamma
 from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
+from numpy.polynomial import Chebyshev
+from numpy.polynomial.legendre import leggauss
 
 from mclog.compiled import Bools, Floats
 from mclog.stats.moments import WeightedMoments, effective_size, weighted
@@ -35,22 +38,25 @@ def normal_quantile(level: float) -> float:
 
 
 @cache
-def _student_table(level: float) -> tuple[list[float], list[float]]:
-    # The angle atan(t / √ν) has a density proportional to cos^(ν − 1). scipy would take longer to import
-    # than a small log takes to estimate.
-    freedoms = 1 / np.linspace(0.05, 1, 40) ** 2
-    angles = np.linspace(0, np.pi / 2, 2049)
-    cosines = np.cos((angles[1:] + angles[:-1]) / 2)
-    quantiles = [normal_quantile(level)]
-    for freedom in freedoms:
-        mass = np.append(0, np.cumsum(cosines ** (freedom - 1)))
-        quantiles.append(np.sqrt(freedom) * np.tan(np.interp(level * mass[-1], mass, angles)))
-    return [0, *(1 / freedom for freedom in freedoms)], quantiles
+def _student_curve(level: float) -> Chebyshev:
+    """log t as a function of 1 / ν. scipy would take longer to import than a small log takes to estimate."""
+    nodes, weights = leggauss(64)
+
+    def exact(inverses: Floats) -> Floats:
+        # With t = √ν sinh u, the density of u is proportional to cosh(u)^−ν. Newton's method inverts it.
+        freedom, u = 1 / inverses, np.zeros(len(inverses))
+        whole = np.sqrt(np.pi) / 2 * np.exp([lgamma(nu / 2) - lgamma((nu + 1) / 2) for nu in freedom])
+        for _ in range(30):
+            mass = weights @ np.cosh(np.outer(nodes + 1, u / 2)) ** -freedom * u / 2
+            u += (level * whole - mass) * np.cosh(u) ** freedom
+        return np.log(np.sqrt(freedom) * np.sinh(u))
+
+    return Chebyshev.interpolate(exact, 20, domain=(0, 1))
 
 
 def student_quantile(level: float, freedom: Floats) -> Floats:
-    """The two-sided quantile of Student's t, which is close to linear in 1 / ν."""
-    return np.interp(1 / np.maximum(freedom, 1), *_student_table(level))
+    """The two-sided quantile of Student's t, for at least one degree of freedom."""
+    return np.exp(_student_curve(level)(1 / np.maximum(freedom, 1)))
 
 
 class Errors(NamedTuple):

@@ -10,13 +10,13 @@ is linear in a and b, and sums taken under one line can be moved to another: the
 beforehand.
 """
 
-from collections.abc import Callable, Iterable, Sequence
-from functools import wraps
+from collections.abc import Callable, Sequence
+from functools import partial, wraps
 from typing import Any, NamedTuple, Self, TypeVar, cast
 
 import numpy as np
 
-from mclog.compiled import Bools, Floats, Ints, kernel, unsigned
+from mclog.compiled import Bools, Floats, Ints, kernel
 from mclog.stats.growth import grown
 from mclog.stats.intervals import Errors, Evidence, Interval, difference_interval, value_interval
 from mclog.stats.moments import (
@@ -39,6 +39,8 @@ BEHAVIOR = -1
 # Each episode has a column of numbers. All but the first are multiplied by its sample weight: 1, 1, G₀ − a,
 # and then three blocks with a row for each target: X, Σₜ (wₜ − wₜ₋₁), and Σₜ (wₜ − wₜ₋₁) hₜ.
 _COUNT, _MASS, _RETURN, _SHARED = range(4)
+# With many targets, the columns are made for part of a batch at a time.
+_MOST_NUMBERS = 8_000_000
 _ONE_SEGMENT = np.empty(0, np.int64)
 # Weights beyond this are refuted, and only need to stay finite.
 _HUGE = 1e100
@@ -47,7 +49,7 @@ MANY = 10
 
 
 class LoggedEpisodes(NamedTuple):
-    """Each episode's G₀, its length, Σₜ γᵗ, Σₜ Gₜ and Σₜ hₜ; its sample weight; and its unit's group."""
+    """Each episode's `totals`, as `returns_and_totals` gives them, its sample weight and its unit."""
 
     totals: Floats
     sample_weight: Floats | None
@@ -60,28 +62,6 @@ class WeighedEpisodes(NamedTuple):
     weights: Scaled
     estimates: Floats
     per_step: Floats
-
-
-@kernel
-def step_totals(returns: Floats, offsets: Ints, gamma: float) -> Floats:
-    """The `totals` of `LoggedEpisodes`, a row each. These returns are discounted from their own step."""
-    totals, episode = np.empty((5, len(offsets) - 1)), len(offsets) - 2
-    steps = horizon = to_go = elapsed = 0.0
-    for row in range(len(returns) - 1, -1, -1):
-        g, e = returns[unsigned(row)], unsigned(episode)
-        elapsed, to_go = steps + gamma * elapsed, g + gamma * to_go
-        steps, horizon = steps + 1, 1 + gamma * horizon
-        totals[0, e], totals[1, e], totals[2, e], totals[3, e], totals[4, e] = (
-            g,
-            steps,
-            horizon,
-            to_go,
-            elapsed,
-        )
-        more = row != offsets[e]
-        episode, steps, horizon = episode - (not more), steps * more, horizon * more
-        to_go, elapsed = to_go * more, elapsed * more
-    return totals
 
 
 @kernel
@@ -117,6 +97,10 @@ def _add_products(products: Floats, segments: Ints, columns: Floats) -> None:
                 products[segments[e], i, j] += columns[i, e] * columns[j, e]
 
 
+def _part(episodes: slice, numbers: Any) -> Any:
+    return None if numbers is None else np.ascontiguousarray(numbers[..., episodes])
+
+
 class PairedSums:
     """For each segment: the sums of products of its episodes' numbers, and each policy's cells of (ρ₀, G₀).
 
@@ -133,10 +117,17 @@ class PairedSums:
         # Cells of (√s, G₀) for sample weights s, whose Σw²d² gives the variance of the returns.
         self.spreads = empty_cells(1)
 
-    @np.errstate(all="ignore")
     def add(
-        self, logged: LoggedEpisodes, targets: Iterable[WeighedEpisodes], segments: Ints | None = None
+        self, logged: LoggedEpisodes, targets: Sequence[WeighedEpisodes], segments: Ints | None = None
     ) -> None:
+        step = _MOST_NUMBERS // self.width
+        for start in range(0, logged.totals.shape[1], step):
+            part = partial(_part, slice(start, start + step))
+            weighed = [WeighedEpisodes(Scaled(*map(part, t.weights)), *map(part, t[1:])) for t in targets]
+            self._add(LoggedEpisodes(*map(part, logged)), weighed, part(segments))
+
+    @np.errstate(all="ignore")
+    def _add(self, logged: LoggedEpisodes, targets: Sequence[WeighedEpisodes], segments: Ints | None) -> None:
         part = type(self)(self.targets, baseline=self.baseline, unit_groups=self.unit_groups)
         present, local = np.zeros(1, np.int64), None
         if segments is not None:
@@ -156,7 +147,7 @@ class PairedSums:
             self.units.add(logged.groups % self.unit_groups, columns, segments)
 
     def _columns(
-        self, logged: LoggedEpisodes, targets: Iterable[WeighedEpisodes], segments: Ints | None, count: int
+        self, logged: LoggedEpisodes, targets: Sequence[WeighedEpisodes], segments: Ints | None, count: int
     ) -> Floats:
         """Fill all but the products, for one batch. Episodes of one step need no third block."""
         totals, given = logged.totals, logged.sample_weight

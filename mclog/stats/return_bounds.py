@@ -153,7 +153,9 @@ class ReturnTails:
         self._keep(other.sides)
 
     def _keep(self, sides: list[Floats]) -> None:
-        self.sides = [np.sort(np.append(*both))[-_TAIL:] for both in zip(self.sides, sides, strict=True)]
+        for side, more in enumerate(sides):
+            if len(more):
+                self.sides[side] = np.sort(np.append(self.sides[side], more))[-_TAIL:].copy()
 
     def shapes(self) -> tuple[float, float]:
         return _tail_shape(self.sides[0]), _tail_shape(self.sides[1])

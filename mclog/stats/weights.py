@@ -72,14 +72,29 @@ def _plus(mantissa: float, scale: int, term: float) -> tuple[float, int]:
 
 
 @kernel
+def returns_and_totals(reward: Floats, offsets: Ints, gamma: float) -> tuple[Floats, Floats]:
+    """Gₜ = Rₜ₊₁ + γ Gₜ₊₁ for each row, and five rows of totals by episode.
+
+    Those are G₀, its length, Σₜ γᵗ, Σₜ γᵗ Gₜ, and Σₜ hₜ, where hₜ = Σₖ γᵏ over k < t.
+    """
+    returns, totals, episode = np.empty(len(reward)), np.empty((5, len(offsets) - 1)), len(offsets) - 2
+    g = steps = horizon = to_go = elapsed = 0.0
+    for row in range(len(reward) - 1, -1, -1):
+        t, e = unsigned(row), unsigned(episode)
+        returns[t] = totals[0, e] = g = reward[t] + g
+        totals[4, e] = elapsed = steps + elapsed
+        totals[1, e] = steps = steps + 1
+        totals[2, e] = horizon = 1 + horizon
+        totals[3, e] = to_go = g + to_go
+        more = row != offsets[e]
+        carried, episode = gamma * more, episode - (not more)
+        g, horizon, to_go, elapsed = carried * g, carried * horizon, carried * to_go, carried * elapsed
+        steps *= more
+    return returns, totals
+
+
 def discounted_returns(reward: Floats, offsets: Ints, gamma: float) -> Floats:
-    """Gₜ = Rₜ₊₁ + γ Gₜ₊₁."""
-    returns, episode, g = np.empty(len(reward)), len(offsets) - 2, 0.0
-    for t in range(len(reward) - 1, -1, -1):
-        returns[unsigned(t)] = g = reward[unsigned(t)] + gamma * g
-        first = t == offsets[unsigned(episode)]
-        episode, g = episode - first, 0.0 if first else g
-    return returns
+    return returns_and_totals(reward, offsets, gamma)[0]
 
 
 class Weighed(NamedTuple):
@@ -96,38 +111,52 @@ class Weighed(NamedTuple):
 
 
 @kernel
+def _weigh_plainly(
+    reward: Floats, ratios: Floats, offsets: Ints, gamma: float, own: Floats, after: Floats, sums: Floats
+) -> bool:
+    """Fill the last three, in plain floats. Gives up if a weight needs a scale."""
+    episode, w, h, d = len(offsets) - 2, 1.0, 0.0, 0.0
+    for row in range(len(reward) - 1, -1, -1):
+        t, e = unsigned(row), unsigned(episode)
+        after[t] = w
+        own[t] = w = w * ratios[t]
+        sums[0, e] = h = ratios[t] * (reward[t] + h)
+        sums[1, e] = d = ratios[t] * (1 + d)
+        if (w > LARGEST) | (d > LARGEST) | ((w < SMALLEST) & (after[t] != 0) & (ratios[t] != 0)):
+            return False
+        more = row != offsets[e]
+        carried, episode = gamma * more, episode - (not more)
+        w, h, d = w * more + (not more), carried * h, carried * d
+    return True
+
+
+@kernel
 def _weigh(
     reward: Floats, ratios: Scaled, offsets: Ints, gamma: float, own: Scaled, after: Scaled, sums: Scaled
-) -> bool:
-    """Fill the last three. Gives up if a weight needs a scale, and `own` has no room for one."""
+) -> None:
+    """The same with a scale for every number, which takes twice as long."""
     episode, w, w_scale, h, h_scale, d, d_scale = len(offsets) - 2, 1.0, 0, 0.0, 0, 0.0, 0
     for row in range(len(reward) - 1, -1, -1):
         t, e = unsigned(row), unsigned(episode)
         ratio, shift = ratios.mantissa[t], ratios.scale[t] if len(ratios.scale) else 0
-        after.mantissa[t], after_scale = w, w_scale
-        w, w_scale = _times(w, w_scale + shift, ratio)
-        own.mantissa[t] = w
-        if len(own.scale):
-            own.scale[t], after.scale[t] = w_scale, after_scale
-        elif w_scale:
-            return False
+        after.mantissa[t], after.scale[t] = w, w_scale
+        own.mantissa[t], own.scale[t] = w, w_scale = _times(w, w_scale + shift, ratio)
         h, h_scale = _plus(gamma * h, h_scale, reward[t])
         h, h_scale = _times(h, h_scale + shift, ratio)
         d, d_scale = _plus(gamma * d, d_scale, 1.0)
         d, d_scale = _times(d, d_scale + shift, ratio)
         sums.mantissa[0, e], sums.scale[0, e], sums.mantissa[1, e], sums.scale[1, e] = h, h_scale, d, d_scale
-        more = row != offsets[e]
-        episode, w_scale, h_scale = episode - (not more), w_scale * more, h_scale * more
-        w, h, d, d_scale = w if more else 1.0, h if more else 0.0, d if more else 0.0, d_scale * more
-    return True
+        if row == offsets[e]:
+            episode, w, w_scale, h, h_scale, d, d_scale = episode - 1, 1.0, 0, 0.0, 0, 0.0, 0
 
 
 def weigh(reward: Floats, ratios: Scaled, offsets: Ints, gamma: float) -> Weighed:
-    own, after = scaled(np.empty(len(reward))), scaled(np.empty(len(reward)))
-    sums = Scaled(np.empty((2, len(offsets) - 1)), np.empty((2, len(offsets) - 1), np.int64))
-    while not _weigh(reward, ratios, offsets, gamma, own, after, sums):
-        own, after = (Scaled(weights.mantissa, np.empty(len(reward), np.int64)) for weights in (own, after))
-    return Weighed(own, after, *(sums.floats() if sums.scale.any() else sums.mantissa))
+    plain = np.empty(len(reward)), np.empty(len(reward)), np.empty((2, len(offsets) - 1))
+    if not len(ratios.scale) and _weigh_plainly(reward, ratios.mantissa, offsets, gamma, *plain):
+        return Weighed(scaled(plain[0]), scaled(plain[1]), *plain[2])
+    own, after, sums = (Scaled(mantissa, np.empty(mantissa.shape, np.int64)) for mantissa in plain)
+    _weigh(reward, ratios, offsets, gamma, own, after, sums)
+    return Weighed(own, after, *sums.floats())
 
 
 def times(weights: Scaled, factors: Floats | None) -> Scaled:

@@ -71,5 +71,5 @@ def test_a_state_s_interval_counts_episodes_and_not_visits(visit):
 
 @pytest.mark.parametrize("level", [0.5, 0.95, 0.999])
 def test_student_quantiles(level):
-    freedom = np.array([1, 2, 5, 11, 33, 1000.0])
-    assert student_quantile(level, freedom) == approx(stats.t.ppf((1 + level) / 2, freedom), rel=2e-3)
+    freedom = np.array([1, 1.5, 2, 5, 11, 33, 1000, 1e9])
+    assert student_quantile(level, freedom) == approx(stats.t.ppf((1 + level) / 2, freedom), rel=1e-9)

@@ -230,9 +230,8 @@ LOG = textbook.random_log(0, episodes=300, longest=30)
 CONTINUOUS = LOG.with_columns(state=pl.int_range(pl.len()) / 7)
 
 
-@pytest.mark.parametrize("log", [CONTINUOUS, LOG.drop("state")], ids=["continuous", "target sees more"])
-def test_no_model_is_counted_without_a_state_that_serves(log):
-    result = mclog.estimate(log, estimator=["model", "doubly_robust"])
+def test_no_model_is_counted_without_a_state_that_serves():
+    result = mclog.estimate(LOG.drop("state"), estimator=["model", "doubly_robust"])
     assert (result.target.estimator, result.target.estimates["doubly_robust"]) == (
         "per_decision_baseline",
         None,

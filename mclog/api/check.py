@@ -12,7 +12,7 @@ from mclog.diagnostics.overlap import coverage
 from mclog.diagnostics.profile import Lengths, Profile
 from mclog.diagnostics.propensity import PropensitySums, PropensityTest, test_propensities
 from mclog.errors import MclogError, UsageError
-from mclog.estimators.answers import estimate_result
+from mclog.estimators.answers import estimate_result, lacks_weight
 from mclog.estimators.evaluate import Evaluation, behavior_column, evaluate
 from mclog.estimators.pass_plan import Extras
 from mclog.estimators.settings import Settings
@@ -115,7 +115,7 @@ def checked(log: Log, choices: Sequence[TargetSpec], settings: Settings) -> Chec
 
 def findings(evaluation: Evaluation, notes: Sequence[Note]) -> Check:
     """Merges the unfinished episodes into the pass's sums, so it must be the last to use those."""
-    targets = [_target(evaluation, number, notes) for number in evaluation.log.targets]
+    targets = [_target(evaluation, number) for number in evaluation.log.targets]
     test = next((test for test in evaluation.tests if test.problems), (*evaluation.tests, None)[0])
     notes = [note for note in notes if note.code not in _LEFT_OUT]
     return _result(evaluation.log.sample.view.log, evaluation.intake, test, [], notes, targets)
@@ -169,7 +169,7 @@ def _lengths(seen: Lengths) -> EpisodeLengths:
 
 
 @np.errstate(over="ignore")
-def _target(evaluation: Evaluation, number: int, notes: Sequence[Note]) -> TargetCheck:
+def _target(evaluation: Evaluation, number: int) -> TargetCheck:
     log, weights = evaluation.log, evaluation.sums["profile"].weights[number]
     cells, episodes = log.moments[number], log.extremes.episodes
     bins, heaviest, curve, top = weights.histogram.bins(), [], [], None
@@ -194,6 +194,5 @@ def _target(evaluation: Evaluation, number: int, notes: Sequence[Note]) -> Targe
             visits.pairs.cells["visits"][: len(probs)],
         )
         covered = coverage(log.sample.targets[number], probs, codes, *visited)
-        noted = {note.code for note in notes} & {"missing_weight", "mean_weight_far_from_one", "no_value"}
-        covered = replace(covered, missing_weight=bool(noted) and (mean or 0) < 0.98)
+        covered = replace(covered, missing_weight=lacks_weight(log, number))
     return TargetCheck(evaluation.choices[number].name, size, mean, zero, top, heaviest, covered, curve)

@@ -276,6 +276,12 @@ def _return_notes(evaluation: Evaluation) -> Iterator[Note]:
         yield from map(stock.heavy_tail, heavy) if heavy else [stock.unknown_interval(log.extremes.episodes)]
 
 
+def lacks_weight(log: ScoredLog, target: int) -> bool:
+    """Whether its mean weight is below 1 by more than chance or rounding."""
+    errors = log.paired.evidence(target).errors
+    return bool(errors.deficit[0] > max(3.5 * errors.weight_variance[0] ** 0.5, 0.02))
+
+
 def _target_notes(evaluation: Evaluation, names: Mapping[int, str]) -> Iterator[Note]:
     """Of these targets. Those with no value share one note."""
     log, weighs, groundless = evaluation.log, evaluation.headline.uses_weights, {}
@@ -290,8 +296,7 @@ def _target_notes(evaluation: Evaluation, names: Mapping[int, str]) -> Iterator[
             else []
         )
         if weighs:
-            errors = log.paired.evidence(target).errors
-            lacking = errors.deficit[0] > max(3.5 * errors.weight_variance[0] ** 0.5, 0.02) and not unlogged
+            lacking = lacks_weight(log, target) and not unlogged
             yield from stock.weight_notes(support, name, lacking=lacking, refuted=refuted)
         logged, value = log.moments[BEHAVIOR][0], evaluation.point(target)
         if max(logged["low"] - value, value - logged["high"]) > 1e-9 * abs(value):

@@ -29,6 +29,8 @@ class ActionSource(Protocol):
 
     def reader(self) -> Reader: ...
 
+    def note(self) -> tuple[str, str] | None: ...
+
 
 def passing(batch: Batch, filters: Sequence[Filter]) -> Batch:
     return batch.take(np.logical_and.reduce([keeps(batch) for keeps in filters])) if filters else batch

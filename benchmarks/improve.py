@@ -151,8 +151,12 @@ def trial(problem: Problem, episodes: int, runs: dict[str, int]) -> dict[str, np
     """Each method's true gain in each of its runs, and whether the default's intervals held the truth."""
     judge, found = Judge(problem._replace(target=None)), defaultdict(list)
     for run, log in enumerate(logs(judge.problem, episodes, max(runs.values()))):
+        learning = log.filter(pl.col("episode") % 10 < 7)
         for method in (method for method in runs if run < runs[method]):
-            result = mclog.improve(log, method=method)
+            # A rival needs no score, so it is given just as many episodes to learn from.
+            result = (
+                mclog.improve(log) if method == "auto" else mclog.improve(learning, method=method, holdout=0)
+            )
             found[method].append(gain := judge.value(result.policy) - judge.usual)
             if method == "auto":
                 found["holds"].append(holds(result.holdout.target, judge.usual + gain))
@@ -318,7 +322,9 @@ def main() -> None:
     elif given.rules:
         learn_rules(given.runs)
     else:
-        compare_methods(given.problems, {"auto": given.runs} | dict.fromkeys(RIVALS, given.rival_runs))
+        runs = {"auto": given.runs} | dict.fromkeys(RIVALS, given.rival_runs)
+        # It often takes its full hundred passes.
+        compare_methods(given.problems, runs | {"iterate": 1 + given.rival_runs // 5})
 
 
 if __name__ == "__main__":

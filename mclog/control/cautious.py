@@ -53,7 +53,8 @@ def auto(training: TrainingSet) -> LearnedPolicy:
 def cautious(training: TrainingSet) -> LearnedPolicy:
     """Policy iteration in the counted model, where each step makes only the changes that are supported."""
     counted, rewards = planning.counted_model(training)
-    values, notes = planning.model_values(_discounted(counted), rewards.shares(training.logged), rewards), []
+    values = planning.model_values(training, _discounted(counted), rewards.shares(training.logged), rewards)
+    notes = []
     # In episodes of one step, only a logger that saw more than the state can show that to be too little.
     if training.sums.counts.extremes.longest > 1 or training.logged_varies.any():
         assert training.kept is not None
@@ -86,7 +87,7 @@ def _supported_plan(
 
     discounted, probs, seen = _discounted(counted), training.logged, set[int]()
     while True:
-        values = planning.model_values(discounted, acting(probs), rewards)
+        values = planning.model_values(training, discounted, acting(probs), rewards)
         supported = values.supported(training.logged, free)
         gains = values.margins(acting(supported), acting(probs))[0][values.state] > values.rounding.max()
         # Rounding could still lead in a circle.

@@ -4,7 +4,7 @@ from typing import Self
 
 import numpy as np
 
-from mclog.compiled import Floats
+from mclog.compiled import Floats, Ints
 from mclog.control.evidence import ActionValues
 from mclog.estimators.counted_model import SortedIndex
 from mclog.log.codes import Recoding
@@ -16,6 +16,7 @@ from mclog.stats.weights import scaled
 
 # Each pair's returns are summed by so many groups of units.
 PAIR_GROUPS = 32
+ALL = slice(None)
 
 
 def _row_weights(episodes: Episodes) -> Floats | None:
@@ -27,13 +28,17 @@ class Outcomes:
     def __init__(self) -> None:
         self.cells = empty_cells(0)
 
-    def add(self, episodes: Episodes, outcomes: Floats, weights: Floats | None = None) -> None:
-        """Each row has an outcome, and may have a weight beside its episode's sample weight."""
+    def add(
+        self, episodes: Episodes, outcomes: Floats, weights: Floats | None = None, rows: Ints | slice = ALL
+    ) -> None:
+        """Each row has an outcome, and may have a weight beside its sample weight. Only `rows` count."""
         if (sampled := _row_weights(episodes)) is not None:
             weights = sampled if weights is None else sampled * weights
         pairs = episodes.pairs
         self.cells = grown(self.cells, episodes.codes.pairs.count)
-        add_samples(self.cells, pairs, outcomes, UNWEIGHTED if weights is None else scaled(weights))
+        add_samples(
+            self.cells, pairs[rows], outcomes[rows], UNWEIGHTED if weights is None else scaled(weights[rows])
+        )
 
     def merge(self, other: Self, recoding: Recoding) -> None:
         self.cells = merged(self.cells, recoding.pairs, other.cells)

@@ -27,15 +27,17 @@ class StepSums:
     """The counts that make the model, and how each pair's reward varies."""
 
     def __init__(self, targets: int = 0) -> None:
-        self.counts, self.rewards = TransitionCounts(), Outcomes()
+        self.counts, self.rewards, self.last_rewards = TransitionCounts(), Outcomes(), Outcomes()
 
     def update(self, episodes: Episodes) -> None:
         self.counts.update(episodes)
         self.rewards.add(episodes, episodes.reward)
+        self.last_rewards.add(episodes, episodes.reward, rows=episodes.batch.lasts)
 
     def merge(self, other: Self, recoding: Recoding) -> None:
         self.counts.merge(other.counts, recoding)
         self.rewards.merge(other.rewards, recoding)
+        self.last_rewards.merge(other.last_rewards, recoding)
 
 
 class Plan(NamedTuple):
@@ -81,16 +83,15 @@ def _best_plan(
         found.append((discounted, policy_iteration(discounted, start, fixed, free)))
     discounted, best = max(found, key=lambda each: in_model(counted, each[1].policy).value)
     chosen = training.greedy(np.where(free, best.q, np.nan), counted.visits)
-    values = model_values(discounted, best.policy, rewards)
+    values = model_values(training, discounted, best.policy, rewards)
     return Plan((kept + share * chosen) * changed, best.policy, values, best.iterations)
 
 
 def counted_model(training: TrainingSet) -> tuple[TabularMDP, ActionValues]:
     """The model, and the evidence on each pair's reward."""
     sums, index = training.sums, training.index
-    return sums.counts.mdp(index, training.sample.gamma), sums.rewards.values(index).thinned(
-        training.design_effects
-    )
+    rewards = sums.rewards.values(index).thinned(training.design_effects)
+    return sums.counts.mdp(index, training.sample.gamma), rewards
 
 
 def choosable(training: TrainingSet, counted: TabularMDP, rewards: ActionValues) -> Bools:
@@ -116,27 +117,41 @@ def planned(
     return planner(counted.with_exits()), [Note("model_endless", message)]
 
 
-def model_values(counted: TabularMDP, policy: Floats, rewards: ActionValues) -> ActionValues:
-    """A policy's q in a model with no time limit, where a visit's outcome is r + γ v(s′)."""
+def model_values(
+    training: TrainingSet, counted: TabularMDP, policy: Floats, rewards: ActionValues
+) -> ActionValues:
+    """A policy's q in a model with no time limit."""
     chain = counted.chain(policy)
     v = np.nan_to_num(chain.values(counted.by_state(policy * counted.reward), [0], 1e-14)[0])
-    # An end is worth 0. Distances from a typical value keep their digits where all values are large.
-    centre, ending = np.median(v[:-1]), counted.ends / np.maximum(counted.followed, 1e-300)
-    mean = counted.moves @ (v - centre) - ending * centre
-    variance = np.maximum(counted.moves @ (v - centre) ** 2 + ending * centre**2 - mean**2, 0)
-    # How a reward goes with its next state is not counted, so the two spreads add in full.
-    squares = (np.sqrt(rewards.squares) + counted.gamma * np.sqrt(variance * rewards.visits)) ** 2
+    squares = rewards.visits * _outcome_variance(training, counted, counted.gamma * v, rewards)
     values = replace(rewards, q=np.where(rewards.known, counted.backup(v), np.nan), squares=squares)
     if not counted.moves.nnz:
         return values
     # The errors of later values come from solving the model with noise for rewards.
-    draws = np.random.default_rng(0).standard_normal(
-        (counted.size, 32 if counted.size <= DENSE_STATES else 4)
-    )
+    shape = counted.size, 32 if counted.size <= DENSE_STATES else 4
     errors = np.sqrt(counted.by_state(policy**2 * np.where(rewards.known, values.variance, 0)))
-    later = counted.gamma * np.nan_to_num(chain.values(errors[:, None] * draws, [0], 1e-4)[0])
-    inherited, averaging = counted.moves @ later, counted.acting(rewards.shares(rewards.visits))
-    spread = averaging @ (counted.moves @ (later**2).mean(axis=1)) - ((averaging @ inherited) ** 2).mean(
-        axis=1
-    )
+    noise = errors[:, None] * np.random.default_rng(0).standard_normal(shape)
+    later = counted.gamma * np.nan_to_num(chain.values(noise, [0], 1e-4)[0])
+    inherited, by_visits = counted.moves @ later, counted.acting(rewards.shares(rewards.visits))
+    spread = by_visits @ (counted.moves @ (later**2).mean(1)) - ((by_visits @ inherited) ** 2).mean(1)
     return replace(values, inherited=inherited, inherited_spread=np.maximum(spread[:-1], 0))
+
+
+@np.errstate(all="ignore")
+def _outcome_variance(training: TrainingSet, counted: TabularMDP, v: Floats, rewards: ActionValues) -> Floats:
+    """A bound on the variance of r + v(s′), which is exact where only an episode's last step is rewarded.
+
+    How both terms move with the episode's ending is known. The rest of their spreads add in full.
+    """
+    # An end is worth 0. Distances from a typical value keep their digits where all values are large.
+    centre, ending = np.median(v[:-1]), counted.ends / np.maximum(counted.followed, 1e-300)
+    mean = counted.moves @ (v - centre) - ending * centre
+    of_v = np.maximum(counted.moves @ (v - centre) ** 2 + ending * centre**2 - mean**2, 0)
+    variances = np.nan_to_num([rewards.squares / rewards.visits, of_v])
+    odds = np.sqrt(ending / (1 - ending))
+    last_reward = training.sums.last_rewards.values(training.index).q
+    with_ending = np.nan_to_num(
+        [(last_reward - rewards.q) * odds, -(mean + centre) * odds], posinf=0, neginf=0
+    )
+    with_ending = with_ending.clip(-np.sqrt(variances), np.sqrt(variances))
+    return with_ending.sum(axis=0) ** 2 + np.sqrt(np.maximum(variances - with_ending**2, 0)).sum(axis=0) ** 2

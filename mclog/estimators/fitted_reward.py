@@ -65,8 +65,8 @@ class ReturnModel:
         )
         if policy.choices(_rows(batch, 0, 1)) is None:
             ratios = np.fmin(weights.ratios.floats(), 1e100)
-            probs, actions = 1.0 * (ratios > 1), None
-            favoured = (mass * ratios) @ probs / (mass @ ratios or 1)
+            probs, actions = (ratios > 1).astype(float), None
+            favoured = float((mass * ratios) @ probs / (mass @ ratios or 1))
         frame = _inputs(batch.features, step_numbers(episodes.offsets), probs, actions)
         encoder = Encoder(frame)
         model = learner.cross_fit(
@@ -89,14 +89,14 @@ class ReturnModel:
 
     def _choices(
         self, batch: Batch, policy: Policy
-    ) -> Iterator[tuple[Ints, Floats, Floats, pl.Series | None]]:
+    ) -> Iterator[tuple[Ints, Floats, Floats | float, pl.Series | None]]:
         """Row numbers, the feature `prob`, the share in v, and the actions."""
         for first in range(0, batch.steps, _STATES):
             part = _rows(batch, first, _STATES)
             if self.favoured is not None:
                 for case, share in enumerate((1 - self.favoured, self.favoured)):
                     if share > 1e-9:
-                        yield first + np.arange(part.steps), np.full(part.steps, case), share, None
+                        yield first + np.arange(part.steps), np.full(part.steps, float(case)), share, None
             elif (choices := policy.choices(part)) is not None:
                 for some in choices.iter_slices(_CHOICES):
                     probs = some["prob"].to_numpy()

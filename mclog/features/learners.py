@@ -161,7 +161,7 @@ class Learner:
 
 def _ridge(inputs: Floats, outcomes: Floats, weights: Floats) -> Floats:
     weighted = inputs.T * weights
-    return np.linalg.solve(weighted @ inputs + 10 * np.eye(len(weighted)), weighted @ outcomes)
+    return np.linalg.solve(weighted @ inputs + 10 * np.eye(len(weighted)), weighted @ outcomes).astype(float)
 
 
 def _with_scores(encoder: Encoder, slopes: Floats, matrix: Floats) -> Floats:

@@ -42,7 +42,7 @@ class _Draw:
         tickets = [self.tickets(batch) for batch in batches]
         order = np.argsort(every := np.concatenate(tickets))
         totals = np.cumsum(np.concatenate([batch.lengths for batch in batches])[order])
-        last = every[order[min(totals.searchsorted(self.rows), len(order) - 1)]]
+        last = every[order[min(int(totals.searchsorted(self.rows)), len(order) - 1)]]
         kept = (batch.take(own <= last) for batch, own in zip(batches, tickets, strict=True))
         self.batches = [batch for batch in kept if len(batch)]
 
@@ -62,5 +62,6 @@ def training_episodes(sample: Sample, rows: int | None = None) -> Episodes:
     frame = pl.concat((with_plain_text(batch.frame) for batch in draw.batches), how="diagonal_relaxed")
     tickets = np.concatenate([draw.tickets(batch).repeat(batch.lengths) for batch in draw.batches])
     batch = batch_of(frame[np.argsort(tickets, kind="stable")], view.layout)
-    readers = [target.reader() for target in sample.targets], sample.behavior and sample.behavior.reader()
-    return Episodes(batch, StateActionIndex(), sample.gamma, sample.seed, *readers)
+    targets = [target.reader() for target in sample.targets]
+    behavior = sample.behavior.reader() if sample.behavior else None
+    return Episodes(batch, StateActionIndex(), sample.gamma, sample.seed, targets, behavior)

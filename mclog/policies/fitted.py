@@ -127,5 +127,6 @@ def _report(probs: Floats, taken: Ints, weights: Floats, shares: Floats) -> str:
     return (
         "The logging policy's probabilities were fitted to the states. Calibration: they misplace "
         f"{error:.1%} of its choices. Overlap: in {scarce:.1%} of states it hardly ever takes some action. "
-        "If it acted on anything that the state lacks, the values are biased."
+        "If it acted on anything that the state lacks, the values are biased. Only doubly robust estimates "
+        "offset the fit's errors, so tables and segments have no intervals."
     )

@@ -56,12 +56,13 @@ class FunctionTarget(Policy):
         return None if self.binned else self._of_logged(pairs.drop("action"), pairs["action"])
 
     def distribution(self, states: pl.DataFrame) -> pl.DataFrame | None:
-        return None if self.binned else self._distribution(states)
+        return None if self.binned else self.on_features(states)
 
     def choices(self, batch: Batch) -> pl.DataFrame:
-        return self._distribution(batch.features)
+        return self.on_features(batch.features)
 
-    def _distribution(self, states: pl.DataFrame) -> pl.DataFrame:
+    def on_features(self, states: pl.DataFrame) -> pl.DataFrame:
+        """`distribution`, for states with no bins."""
         parts = [
             pl.DataFrame(
                 {
@@ -175,7 +176,8 @@ class Classifier:
     def _array(self, states: pl.DataFrame) -> Any:
         parts = [np.array(c.to_list(), float) if is_vector(c.dtype) else c.to_numpy() for c in states]
         array = np.column_stack([part.reshape(states.height, -1) for part in parts])
-        if (wanted := int(getattr(self.model, "n_features_in_", array.shape[1]))) != array.shape[1]:
+        wanted: int = getattr(self.model, "n_features_in_", array.shape[1])
+        if wanted != array.shape[1]:
             raise MclogError(
                 f"{self.__name__} was fitted on {counted(wanted, 'feature')}, but the state "
                 f"({listed(states.columns, 8)}) has {array.shape[1]:,}. Name them, in order, with --state."

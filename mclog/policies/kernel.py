@@ -49,7 +49,8 @@ def kernel_target(view: View, name: str, column: str, behavior: Policy) -> Kerne
     if (bandwidth := view.log.reading.get("bandwidth")) is None:
         episodes = training_episodes(Sample(view, behavior=behavior), _SAMPLED_ROWS)
         dimensions = len(_numbers(episodes.batch, "action"))
-        spread = np.exp(-episodes.behavior_probs.logarithms().mean() / dimensions) / np.sqrt(2 * np.pi * np.e)
+        entropy = -episodes.behavior_probs.logarithms().mean() / dimensions
+        spread = np.exp(entropy - 0.5) / np.sqrt(2 * np.pi)
         bandwidth = float(f"{2.34 * spread * view.rows ** (-1 / (4 + dimensions)):.2g}")
     return KernelTarget(name, column, bandwidth)
 

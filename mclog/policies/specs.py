@@ -240,6 +240,8 @@ def choose_behavior(log: Log, seed: int = 0) -> TargetSpec:
     """The logging policy: its logged probabilities, or if the user asks, counted or fitted ones."""
 
     def estimated(view: View) -> Policy:
+        if log.reading.get("density"):
+            raise UsageError("--estimate-behavior needs discrete actions. With --density, log the densities.")
         if "available" in log.roles and log.roles["available"] not in log.roles.columns.get("state", ()):
             raise MclogError(
                 f"{log.name}: --estimate-behavior finds the actions' probabilities by state, but they also "

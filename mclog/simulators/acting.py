@@ -78,7 +78,7 @@ class ActingPolicy:
         with _without_a_log():
             if self.file is None:
                 function: Any = getattr(self.function, "predict_proba", self.function)
-                rows = FunctionTarget(self.name, function, actions.dtype).distribution(keys)
+                rows = FunctionTarget(self.name, function, actions.dtype).on_features(keys)
                 # The last column takes the actions that the problem lacks.
                 table = np.zeros((keys.height, len(choices.actions) + 1))
                 cells = rows["state"].to_numpy(), positions(rows["action"], choices.actions)

@@ -134,6 +134,7 @@ def test_a_continuous_target_has_the_value_of_its_smoothed_policy(dimensions):
     ("options", "message"),
     [
         ({"clip": 0.5}, "--clip must be in"),
+        ({"density": True, "target": "always_b", "estimate_behavior": True}, "needs discrete actions"),
         ({"bandwidth": 1}, "needs --density"),
         ({"density": True, "target_action": "wanted"}, "action must hold numbers"),
         (

@@ -28,18 +28,25 @@ from mclog.stats.weights import times
 
 
 class ReturnSums:
-    """What every evaluation sums. `per_decision` is Σ Σₜ γᵗ wₜ Rₜ₊₁, which the weight loop gives for free."""
+    """What every evaluation sums. `per_decision` is Σ Σₜ γᵗ wₜ Rₜ₊₁, which the weight loop gives for free.
+
+    `forced` is each target's mass on other actions, in the rows where the logging policy had no choice.
+    """
 
     def __init__(self, targets: int) -> None:
         self.paired, self.extremes, self.tails = PairedSums(targets), RewardExtremes(), ReturnTails()
-        self.per_decision = np.zeros(targets)
+        self.per_decision, self.forced = np.zeros(targets), np.zeros(targets)
 
     @np.errstate(all="ignore")
     def update(self, episodes: Episodes) -> None:
         self.extremes.add(episodes.reward, episodes.offsets, episodes.batch.flagged("truncated"))
         self.tails.add(episodes.episode_returns)
-        targets = [episodes.weights(target).whole for target in range(len(self.per_decision))]
-        mass = episodes.sample_weight
+        mass, targets = episodes.sample_weight, []
+        for target in range(len(self.per_decision)):
+            weights, rows = episodes.weights(target), episodes.forced_rows
+            counts = 1 if mass is None else mass[episodes.batch.episode_of(rows)]
+            self.forced[target] += (counts * np.maximum(1 - weights.ratios.take(rows).floats(), 0)).sum()
+            targets.append(weights.whole)
         self.per_decision += [(t.estimates if mass is None else t.estimates * mass).sum() for t in targets]
         self.paired.add(episodes.logged, targets)
 
@@ -49,6 +56,7 @@ class ReturnSums:
         self.extremes.merge(other.extremes)
         self.tails.merge(other.tails)
         self.per_decision += other.per_decision
+        self.forced += other.forced
 
     def fit(
         self, gamma: float, return_range: tuple[float, float] | None, hazards: list[float]
@@ -59,6 +67,7 @@ class ReturnSums:
         bounds = (
             bounds._replace(episodes=min(bounds.episodes, units or np.inf)) if not bounds.given else bounds
         )
+        hazards = np.maximum(hazards, self.forced / self.paired.totals[0, 1]).tolist()
         return Paired(self.paired, bounds, hazards, by_unit=units is not None), units
 
 

@@ -98,6 +98,14 @@ class Episodes(CodedBatch):
         assert self._read_behavior is not None
         return self._read_behavior(self)
 
+    @remembered
+    def forced_rows(self) -> Ints:
+        """Those where b = 1, so that no other action could have been logged."""
+        values, logarithm, _ = self.behavior_probs
+        return np.flatnonzero(
+            values[: 0 if self.batch.layout.reading.get("density") else None] == 1 - logarithm
+        )
+
     def weights(self, target: int) -> "ImportanceWeights":
         """Those of the target with this number. There may be many, so only the latest keeps its products."""
         if target not in self._weights:

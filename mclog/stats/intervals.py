@@ -139,8 +139,11 @@ def _stretch(x: Floats, start: float, end: float) -> Floats:
 def doubt(evidence: Evidence, bounds: ReturnBounds) -> Doubt:
     errors, weight_error = evidence.errors, np.sqrt(evidence.errors.weight_variance)
     share = evidence.shares()[1]
-    significant = np.clip(np.nan_to_num(errors.deficit / weight_error) - 2.5, 0, 1)
-    heavy = np.maximum(np.minimum(2.5 * share, 1) ** 4, significant)
+    shortfall = np.fmax(errors.deficit / weight_error, 0)  # in standard errors
+    # A log that has missed the largest weights looks lighter than it is, and falls short too.
+    heavy = np.maximum(
+        np.minimum(share * (2.5 + shortfall.clip(max=3)), 1) ** 4, np.clip(shortfall - 2.5, 0, 1)
+    )
     lacking = np.maximum(heavy * np.maximum(errors.deficit, 0), evidence.unlogged)
     # The more weight is unseen, the less the returns observed say about it.
     stretch = np.inf if bounds.given else _stretch(lacking + heavy * 1.96 * weight_error, UNSEEN_LIMIT, 0.3)
@@ -152,7 +155,7 @@ def doubt(evidence: Evidence, bounds: ReturnBounds) -> Doubt:
 
 def _rare_shift(share: Floats, evidence: Evidence, bounds: ReturnBounds) -> Sides:
     """Even light weights may lack an episode or two with this share of their noise, and a rare return."""
-    rare = evidence.typical() * _stretch(bounds.tail_shapes(), 0.5, 0.8)
+    rare = evidence.typical()
     if bounds.given:
         rare = _OUTWARDS * (bounds.ends() - evidence.errors.value)
     return np.fmax(np.minimum(1.5 * share, 1) * rare, 0)
@@ -169,7 +172,7 @@ def value_interval(evidence: Evidence, bounds: ReturnBounds, level: float) -> In
     # As in Wilson's interval, moving the mean by δ towards a long tail adds δ · tail to the variance. A small
     # sample seldom shows such a tail, so it borrows that of the whole log.
     typical, shapes = evidence.typical(), bounds.tail_shapes()
-    tail = np.fmax(typical * _stretch(shapes, 0.35, INFINITE_TAIL) - typical[::-1], bounds.borrowed_tails())
+    tail = np.fmax(typical * _stretch(shapes, 0.3, INFINITE_TAIL) - typical[::-1], bounds.borrowed_tails())
     z2 = normal_quantile(level) ** 2
     lean = z2 * tail / (2 * (size + z2))
     margins = lean + np.hypot(lean, errors.margin(level))
@@ -196,9 +199,15 @@ def difference_interval(
     """Of the first policy's value less the second's. `paired` is of that, with the weights w₁ − w₂."""
     mine, theirs = doubt(first, bounds), doubt(second, bounds)
     unlogged = np.fmax(first.unlogged * mine.reach, 0) + np.fmax(second.unlogged * theirs.reach[::-1], 0)
-    # The episodes that the first policy avoids count for the second.
-    against = np.fmax(theirs.shift, _rare_shift(first.shares()[0], second, bounds))[::-1]
-    shifted = np.fmax(paired.shifted_margin(mine.shift, level), paired.shifted_margin(-against, level))
+    # The episodes that the first policy avoids count for the second. A long tail has unseen returns beyond
+    # those seen, but they mostly enlarge a difference, and seldom reverse it.
+    shapes, eased = bounds.tail_shapes(), 0.15 * (_OUTWARDS * paired.value < 0)
+    rare = _rare_shift(first.shares()[1], first, bounds) * _stretch(shapes - eased, 0.55, 0.8)
+    avoided = _rare_shift(np.maximum(first.shares()[0], second.shares()[1]), second, bounds)[::-1]
+    against = np.fmax(theirs.shift[::-1], avoided * _stretch(shapes[::-1] - eased, 0.55, 0.8))
+    shifted = np.fmax(
+        paired.shifted_margin(np.fmax(mine.shift, rare), level), paired.shifted_margin(-against, level)
+    )
     # Weight that both lack cancels in w₁ − w₂, yet may earn opposite returns.
     shared = np.fmax(np.minimum(mine.lacking, theirs.lacking) * (mine.reach + theirs.reach[::-1]), 0)
     margins = np.fmax(paired.margin(level) + unlogged, shifted + shared)

@@ -161,8 +161,8 @@ class ReturnTails:
         return _tail_shape(self.sides[0]), _tail_shape(self.sides[1])
 
     def gaps(self) -> tuple[float, float]:
-        """The span of the ten most extreme, unless they pile up at a limit, as clicks do."""
-        lower, upper = (np.ptp(side[-10:]) * (len(np.unique(side[-10:])) > 2) for side in self.sides)
+        """The span of the fifty most extreme, unless they pile up at a limit, as clicks do."""
+        lower, upper = (np.ptp(side[-50:]) * (len(np.unique(side[-50:])) > 2) for side in self.sides)
         return lower, upper
 
 
@@ -181,4 +181,6 @@ def _tail_shape(ascending: Floats) -> float:
     fitted = shapes[np.argmax(np.log(rates / shapes) - shapes)]  # the profile likelihood
     # A cluster of jackpots is no long tail, as Hill's estimate from the very largest shows.
     hill = np.log(excess[-20:] / excess[-20:][0]).mean()
-    return float(min(fitted * len(excess) / (len(excess) + 10), 2 * hill))
+    # A sample that lacks the largest returns understates ξ. A very small one says little either way.
+    count = len(excess)
+    return float(min(fitted * (count + 1.5 * count**0.5) / (count + 10), 2 * hill))

@@ -109,10 +109,15 @@ def test_actions_that_small_states_lack_by_chance_cost_nothing():
 
 
 def test_a_significant_deficit_of_weight_is_allowed_for_and_noted():
-    problem = known.forced(0.08)
-    result = scored(problem, 10_000)
+    problem = known.unlogged(0.08)
+    log = drawn(problem, 10_000).drop("state", "action")
+    result = mclog.estimate(log, bandit=True)
     assert holds(result.target, problem.target) and "missing_weight" in codes(result)
-    assert "missing_weight" in codes(mclog.check(drawn(problem, 10_000)))
+    assert "missing_weight" in codes(mclog.check(drawn(known.forced(0.08), 10_000)))
+
+
+def test_rows_with_a_forced_action_say_nothing_of_the_others():
+    assert intervals.trial(known.forced(0.08), 200, runs=10)["difference"] >= 0.9
 
 
 def test_targets_on_different_unlogged_actions_make_no_false_winner():

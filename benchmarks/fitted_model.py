@@ -132,6 +132,30 @@ def acrobot() -> Problem:
     )
 
 
+def pendulum() -> Problem:
+    """Gymnasium's Pendulum-v1, with a torque of −2, 0 or 2. Each policy swings up, and then balances."""
+
+    def step(state: Floats, action: Ints, _: Generator) -> tuple[Floats, Floats, Bools]:
+        (angle, spin), torque = state.T, 2 * (action - 1)
+        cost = ((angle + np.pi) % (2 * np.pi) - np.pi) ** 2 + 0.1 * spin**2 + 0.001 * torque**2
+        spin = np.clip(spin + 0.05 * (15 * np.sin(angle) + 3 * torque), -8, 8)
+        return np.column_stack([angle + 0.05 * spin, spin]), -cost, np.zeros(len(state), bool)
+
+    def choose(seen: Floats) -> Ints:
+        cos, sin, spin = seen.T
+        return 2 * (np.where(cos > 0.9, -5 * sin - spin, spin * (15 - 15 * cos - spin**2 / 2)) > 0)
+
+    return Problem(
+        lambda count, random: random.uniform(-1, 1, (count, 2)) * [np.pi, 1],
+        step,
+        200,
+        200,
+        greedy(choose, 3, 0.5),
+        [greedy(choose, 3, epsilon) for epsilon in (0, 0.3, 0.55, 0.7, 1)],
+        lambda state, _: np.column_stack([np.cos(state[:, 0]), np.sin(state[:, 0]), state[:, 1]]),
+    )
+
+
 def process() -> Problem:
     """Ten coupled numbers, three actions that shift them, noise in every move and reward, and 50 steps."""
     fixed = np.random.default_rng(0)
@@ -198,7 +222,8 @@ def hidden() -> Problem:
 
 
 PROBLEMS = {
-    each.__name__: each for each in (cartpole, mountain_car, acrobot, process, sepsis, cluttered, hidden)
+    each.__name__: each
+    for each in (cartpole, mountain_car, acrobot, process, sepsis, pendulum, cluttered, hidden)
 }
 
 

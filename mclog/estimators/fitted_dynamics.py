@@ -23,7 +23,8 @@ from mclog.log.episodes import Episodes
 from mclog.stats.steps import step_numbers
 
 # The number of random Fourier features (Rahimi and Recht, 2007), and the ridge penalties that are tried.
-WAVES, PENALTIES = 100, 10.0 ** np.arange(-3, 7)
+# Lighter ones fit the log better, but throw a state that is slightly off the logged ones further off.
+WAVES, PENALTIES = 300, 10.0 ** np.arange(1, 7)
 # With equal sample weights, the nearest step lends half the time, the next a quarter, and so on to this many.
 NEIGHBOURS, MOST_NEIGHBOURS = 6, 64
 # Past so many dimensions a search tries every row, so it is given no more than so many.
@@ -56,6 +57,7 @@ class Step(NamedTuple):
     rows: Ints
     reward: Floats
     ended: Bools
+    strayed: Bools  # the next state would lie beyond all logged ones, and is held at their edge
 
 
 class FittedDynamics:
@@ -73,10 +75,8 @@ class FittedDynamics:
 
         self._text = np.isin(np.arange(len(self.encoder.names)), list(self.encoder.categories))
         known = np.ma.masked_invalid(self.states)
-        self._range, self._usual = (
-            (known.min(axis=0).data, known.max(axis=0).data),
-            known.mean(axis=0).filled(0),
-        )
+        self._range = known.min(axis=0).data, known.max(axis=0).data
+        self._usual, self._slack = known.mean(axis=0).filled(0), known.std(axis=0).filled(0) / 10
         self._whole = ~(self.states % 1 > 0).any(axis=0)
         self._fixed = _same(self.states[:-1], self.states[1:])[self.fate[:-1] == GOES_ON].all(axis=0)
         plain = self.encoder.plain(self.states)
@@ -119,11 +119,17 @@ class FittedDynamics:
         reward = self._reward.predict(np.column_stack([inputs, fate == ENDS])) + self._surprise[lenders]
         rows = lenders + (fate == GOES_ON)
         before, after = self.states[lenders], self.states[rows]
-        moved = np.clip(ahead + after - self._ahead[lenders], *self._range)
+        moved = ahead + after - self._ahead[lenders]
         moved = np.where(self._text, after, np.where(self._whole, moved.round(), moved))
         # What never changes is kept exactly, and so is text that the lender kept, or a number that it lacked.
         kept = self._fixed | (_same(before, after) & (self._text | np.isnan(before)))
-        return Step(np.where(kept, states, moved), rows, reward, fate != GOES_ON)
+        moved, (low, high) = np.where(kept, states, moved), self._range
+        # An edge of the logged range that the lender met too is a wall, and no sign of straying.
+        beyond = ((moved < low - self._slack) & (after > low)) | (
+            (moved > high + self._slack) & (after < high)
+        )
+        strayed = beyond.any(axis=1) & (fate == GOES_ON)
+        return Step(moved.clip(low, high), rows, reward, fate != GOES_ON, strayed)
 
     def _basis(self, plain: Floats) -> Floats:
         """The linear terms are scaled up, so that the penalty falls mainly on the waves."""

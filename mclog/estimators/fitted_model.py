@@ -13,7 +13,7 @@ import polars as pl
 
 from mclog.compiled import Floats, Ints
 from mclog.estimators.base import BEHAVIOR, Fit, NoModel, ScoredLog
-from mclog.estimators.fitted_dynamics import FittedDynamics, pick
+from mclog.estimators.fitted_dynamics import WAVES, FittedDynamics, pick
 from mclog.estimators.fitted_reward import Deferred, ReturnModel, learner_for
 from mclog.estimators.importance_sampling import default_interval
 from mclog.features.encoding import Encoder
@@ -32,14 +32,14 @@ from mclog.results.values import Note
 from mclog.stats.units import jackknife
 
 # The features are counted with one for each category. Their matrix holds at most so many numbers.
-MOST_ACTIONS, MOST_FEATURES, MOST_VALUES = 100, 1000, 20_000_000
+MOST_ACTIONS, MOST_FEATURES, MOST_VALUES = 100, 1000, 30_000_000
 # Each policy is run for about so many steps, and for at least so many episodes.
 STEPS, FEWEST_EPISODES = 30_000, 200
 # Where the log shows no time limit, a simulated episode may last so many times as long as the longest logged.
 OUTLAST = 10
 # The model fails at so many standard errors, or outside the default interval at this level.
 ERRORS, CONTRADICTION_LEVEL = 4, 0.999
-# It gives no value if more than this share of a target's choices would be guesses.
+# It gives no value if more than this share of a target's steps would be guesses.
 MOST_GUESSED = 0.1
 
 
@@ -51,7 +51,7 @@ class Mixture(NamedTuple):
 
 
 class Run(NamedTuple):
-    """A simulated value, its standard error, and the shares of guessed choices and of unfinished episodes."""
+    """A simulated value, its standard error, and the shares of guessed steps and of unfinished episodes."""
 
     value: float
     error: float = 0.0
@@ -102,7 +102,7 @@ def _affordable(episodes: Episodes) -> Episodes:
     ):
         if count > most:
             raise NoModel(f"the states hardly repeat, and a fitted model takes at most {most:,} {what}")
-    return episodes.where(batch.firsts * width < MOST_VALUES)
+    return episodes.where(batch.firsts * (width + WAVES) < MOST_VALUES)
 
 
 def _sample_weights(episodes: Episodes) -> Floats:
@@ -142,8 +142,8 @@ def _importance_sampled(episodes: Episodes, mixture: Mixture) -> Run:
 
 
 def _pile_up(lengths: Ints, longest: int) -> int | None:
-    """The greatest length is a time limit if several episodes have it, and more than have the one before."""
-    return longest if (lengths == longest).sum() > max(2, (lengths == longest - 1).sum()) else None
+    """The greatest length is a time limit if far more episodes have it than have the one before."""
+    return longest if (lengths == longest).sum() > 4 + 2 * (lengths == longest - 1).sum() else None
 
 
 class Simulator:
@@ -209,9 +209,9 @@ class Simulator:
             chance = random.random((5, count))[:, going % count]
             followed = np.where(chance[0] < shares[going], targets[going], BEHAVIOR)
             actions, guessed = self._act(followed, states, rows, chance[1])
-            states, rows, reward, ended = self.dynamics.step(states, actions, step, chance[2:])
+            states, rows, reward, ended, strayed = self.dynamics.step(states, actions, step, chance[2:])
             returns[going] += gamma**step * reward
-            guesses[going] += guessed
+            guesses[going] += np.maximum(guessed, strayed)
             lengths[going] += 1
             going, states, rows = going[~ended], states[~ended], rows[~ended]
             if not len(going) or gamma**step < 1e-6:
@@ -279,16 +279,13 @@ class FittedModelFit(Fit):
     def _failures(self, checks: dict[Mixture, tuple[Run, Run]]) -> Iterator[Note]:
         names = self.log.names
         remedy = "The state may lack something that matters, or the log may be too small to learn from."
-        for name, run in zip(names, self.runs, strict=True):
-            if run.guessed > MOST_GUESSED:
-                yield Note(
-                    "no_model",
-                    f"The fitted model gives no value for {name}: in {run.guessed:.0%} of the simulated "
-                    "steps it names no action that was ever logged.",
-                )
+        if all(run.guessed > MOST_GUESSED for run in self.runs):
+            yield from self._gaps()
         if self.log.refuted:
             yield Note("model_untrusted", "The fitted model cannot be tested with these probabilities.")
         for (target, share), (run, sampled) in checks.items():
+            if share and np.isnan(self.value(target)):
+                continue
             if abs(run.value - sampled.value) > ERRORS * np.hypot(run.error, sampled.error) + _rounding(run):
                 mixed = f" mixed with {100 * share:.2g}% of {names[target]}" if share else ""
                 yield Note(
@@ -298,14 +295,24 @@ class FittedModelFit(Fit):
                 )
         for target, run in enumerate(self.runs):
             least, most = default_interval(self.log, target, CONTRADICTION_LEVEL)
-            if max(least - run.value, run.value - most) > 2 * run.error + _rounding(run):
+            if max(least - self.value(target), self.value(target) - most) > 2 * run.error + _rounding(run):
                 yield Note(
                     "model_failed",
                     f"The fitted model fails its test: it puts {names[target]} at {figure(run.value)}, "
                     f"where the 99.9% interval of importance sampling is {span(least, most)}. {remedy}",
                 )
 
+    def _gaps(self) -> Iterator[Note]:
+        for name, run in zip(self.log.names, self.runs, strict=True):
+            if run.guessed > MOST_GUESSED:
+                yield Note(
+                    "no_model",
+                    f"The fitted model gives no value for {name}: {run.guessed:.0%} of its simulated steps "
+                    "leave the range of the logged states, or have no action that was ever logged.",
+                )
+
     def _cautions(self) -> Iterator[Note]:
+        yield from self._gaps()
         yield Note(
             "model_fitted",
             "The states hardly repeat, so a target's value is that of a model fitted to their columns. Its "
@@ -315,7 +322,7 @@ class FittedModelFit(Fit):
             message = f"Episodes pile up at {self.limit:,} steps, which the model takes for a time limit."
             yield Note("time_limit", message)
         for name, run in zip(self.log.names, self.runs, strict=True):
-            if run.outlasting >= 0.01:
+            if run.outlasting >= 0.01 and run.guessed <= MOST_GUESSED:
                 yield Note(
                     "model_outlasts",
                     f"The log shows no time limit, and {run.outlasting:.0%} of the simulated episodes of "

@@ -18,16 +18,16 @@ def short_runs(monkeypatch):
     monkeypatch.setattr(fitted_model, "STEPS", 4000)
 
 
-def walk(episodes=150, steps=12, right=0.5, seed=0):
-    """x′ = 0.8 x ± 0.5 + noise, from about 0. Each step pays x."""
-    random, parts = np.random.default_rng(seed), []
+def walk(episodes=150, steps=12, right=0.5, decay=0.8):
+    """x′ = decay · x ± 0.5 + noise, from about 0. Each step pays x."""
+    random, parts = np.random.default_rng(0), []
     x = random.normal(0, 0.1, episodes)
     for step in range(steps):
         went = random.random(episodes) < right
         columns = {"episode": np.arange(episodes), "step": step, "x": x, "reward": x}
         acts = {"action": np.where(went, "right", "left"), "behavior_prob": np.where(went, right, 1 - right)}
         parts.append(pl.DataFrame(columns | acts))
-        x = 0.8 * x + went - 0.5 + random.normal(0, 0.1, episodes)
+        x = decay * x + went - 0.5 + random.normal(0, 0.1, episodes)
     return pl.concat(parts).sort("episode", "step")
 
 
@@ -108,12 +108,23 @@ def test_ends_follow_the_state():
     assert [each.value for each in result.targets] == pytest.approx([slow, 3.1], rel=0.25)
 
 
-def test_a_target_that_never_ends_is_cut_off_with_a_note():
-    log = walk(60, 20, right=0.9).with_columns(reward=1.0, terminated=pl.col("x") > 0.6)
+def test_an_endless_target_is_cut_off_with_a_note(monkeypatch):
+    monkeypatch.setattr(fitted_model, "OUTLAST", 2)
+    log = walk(300, 60, right=0.7).with_columns(reward=1.0, terminated=pl.col("x") > 0.6)
     log = log.filter(pl.col("terminated").cum_sum().shift(1, fill_value=0).over("episode") == 0)
-    result = estimate(log, target="always:left")
-    assert result.target.value == pytest.approx(10 * (log["step"].max() + 1), rel=0.2)
+    result = estimate(log, target=lambda states: np.where(states["x"] < -0.4, "right", "left"))
+    assert result.target.value == pytest.approx(2 * (log["step"].max() + 1), rel=0.1)
     assert "model_outlasts" in notes(result)
+
+
+def test_a_target_that_leaves_the_logged_states_has_no_value_and_the_others_keep_theirs():
+    log = walk(60, 20, right=0.65, decay=1)
+    result = mclog.compare(log, state="x", target=[going(0.7), "always:left"], estimator="model")
+    assert [(each.estimator, each.value is None) for each in result.targets] == [
+        ("model", False),
+        ("model", True),
+    ]
+    assert "always:left" in notes(result)["no_model"]
 
 
 def test_episodes_that_pile_up_show_a_time_limit():
@@ -175,7 +186,7 @@ def test_too_many_actions_are_refused():
 
 def test_ridge_fits_a_signal_and_ignores_noise():
     random = np.random.default_rng(0)
-    inputs = random.normal(size=(60, 20))
-    signal, noise = ridge(inputs, np.column_stack([inputs[:, 0], random.normal(size=60)]), np.ones(60)).T
-    assert signal == pytest.approx(np.eye(20)[0], abs=1e-3)
-    assert abs(noise).max() < 0.05
+    inputs = random.normal(size=(600, 20))
+    signal, noise = ridge(inputs, np.column_stack([inputs[:, 0], random.normal(size=600)]), np.ones(600)).T
+    assert signal == pytest.approx(np.eye(20)[0], abs=0.03)
+    assert abs(noise).max() < 0.03

@@ -36,7 +36,7 @@ def estimate_result(evaluation: Evaluation, tables_wanted: bool | None) -> Estim
             weighted_parts.append("the tables")
         if log.extremes.longest_truncated and log.extremes.longest > 1 and evaluation.estimator != "model":
             notes.append(stock.truncated_tables(log.sample.gamma))
-        tables = (own or tables).without_intervals() if log.units or 0 in log.refuted else own or tables
+        tables = (own or tables).without_intervals() if log.units or log.in_doubt(0) else own or tables
     if evaluation.plan.rare and tables_wanted is None:
         notes.append(stock.TABLES_SKIPPED[evaluation.plan.rare])
     default = Auto().fit(evaluation.returns, log).chosen

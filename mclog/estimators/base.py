@@ -9,6 +9,7 @@ from mclog.diagnostics.overlap import TargetProbs
 from mclog.estimators.value_tables import ValueTables
 from mclog.log.episodes import Accumulator
 from mclog.log.sample import Sample
+from mclog.policies.fitted import FittedBehavior
 from mclog.results.values import Note
 from mclog.stats.intervals import sequential_level
 from mclog.stats.moments import WeightedMoments
@@ -47,6 +48,10 @@ class ScoredLog:
     @property
     def bounds(self) -> ReturnBounds:
         return self.paired.bounds
+
+    def in_doubt(self, target: int) -> bool:
+        """Whether its weights alone can give no interval: they are refuted, or their b was fitted."""
+        return target in self.refuted or isinstance(self.sample.behavior, FittedBehavior)
 
     def single_look(self, level: float) -> float:
         """The level of one look at the log that gives this level over all of them."""

@@ -3,7 +3,7 @@
 `estimate`, `compare`, `improve`, `check` and `report` all come through `evaluate`.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -112,7 +112,7 @@ def evaluate(log: Log, choices: Sequence[TargetSpec], settings: Settings, extras
 
     refuted = set(range(len(choices)) if tests and tests[0].problems else ())
     if "propensity" in sums:
-        skip = learned if extras.faults_allowed else ()
+        skip: Container[int] = learned if extras.faults_allowed else ()
         if isinstance(sample.behavior, FittedBehavior):  # whose errors raise the mean weight a little
             skip = range(len(choices))
         tests.append(test_propensities(sums["propensity"], behavior_column(log), sample.targets, skip=skip))

@@ -101,7 +101,7 @@ class Segments:
             ends = np.array(
                 [paired.interval(0, level), paired.interval(0, log.single_look(paired_level), BEHAVIOR)]
             )
-            ends += np.nan if target in log.refuted else 0.0
+            ends += np.nan if log.in_doubt(target) else 0.0
             own, gain = map(_holding, (value, value - logged[0]), ends)
             numbers = *own, *logged, *gain
             columns |= zip((*_VALUE, *_BEHAVIOR, *_DIFFERENCE), numbers, strict=True)

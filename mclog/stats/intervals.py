@@ -141,9 +141,8 @@ def doubt(evidence: Evidence, bounds: ReturnBounds) -> Doubt:
     share = evidence.shares()[1]
     shortfall = np.fmax(errors.deficit / weight_error, 0)  # in standard errors
     # A log that has missed the largest weights looks lighter than it is, and falls short too.
-    heavy = np.maximum(
-        np.minimum(share * (2.5 + shortfall.clip(max=3)), 1) ** 4, np.clip(shortfall - 2.5, 0, 1)
-    )
+    skewed = np.minimum(share * evidence.thinning * (2.5 + shortfall.clip(max=3)), 1) ** 4
+    heavy = np.maximum(skewed, np.clip(shortfall - 2.5, 0, 1))
     lacking = np.maximum(heavy * np.maximum(errors.deficit, 0), evidence.unlogged)
     # The more weight is unseen, the less the returns observed say about it.
     stretch = np.inf if bounds.given else _stretch(lacking + heavy * 1.96 * weight_error, UNSEEN_LIMIT, 0.3)

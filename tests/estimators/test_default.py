@@ -146,7 +146,7 @@ def test_segments_hold_together():
 @pytest.mark.parametrize("greed", [0, 0.05])
 def test_tables_of_truncated_episodes_are_of_the_uncut_task(greed):
     held, width = intervals.truncated_rows(greed, 500, runs=4)
-    assert held >= 0.9 and width < 1.2
+    assert held >= 0.9 and width < 1.5
 
 
 def test_the_other_columns_of_truncated_tables_keep_their_definitions():

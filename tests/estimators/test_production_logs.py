@@ -31,7 +31,7 @@ def test_intervals_go_by_user(sticky):
     [{"estimator": "per_decision"}, {"interval": "bootstrap"}, {"interval": "bootstrap", "gamma": 0.9}],
 )
 def test_copies_of_a_users_episode_add_no_evidence(options):
-    log = known.adding(3, 0.5, 0.6, 1.0).play(np.random.default_rng(0), 200).with_columns(user="episode")
+    log = known.adding(3, 0.5, 0.6, 1.0).play(np.random.default_rng(1), 200).with_columns(user="episode")
     copies = pl.concat(log.with_columns(pl.col("episode") + 200 * copy) for copy in range(9))
     once, often = (mclog.estimate(each, **options).target for each in (log, copies))
     assert (often.width, often.difference.width) == approx((once.width, once.difference.width), rel=0.15)

@@ -30,7 +30,7 @@ DEPTH, MOST_RULES, CONFIRMING = 4, 12, 0.3
 # The tree is grown on at most so many predictions of q, and may cut a number at so many places.
 MOST_PREDICTIONS, CUTS = 400_000, 100
 # Noise passes each of the two tests that confirm a rule so often, given so many rows that took its action.
-FALSE_RULES, FEWEST_ROWS = 0.05, 10
+FALSE_RULES, FEWEST_ROWS = 0.02, 10
 
 
 class NoSums:
@@ -225,10 +225,18 @@ class RuleGains:
     @np.errstate(all="ignore")
     def confirmed(self, eligible: Bools) -> Bools:
         """A rule that gains beyond doubt; and if the rules gain together, any that seems to."""
-        freedom, sizes = np.count_nonzero(self.shifts, axis=0) - 1, self.sizes * eligible
-        p_values = stdtr(np.maximum(freedom, 1), -self.mean / self.error)
-        together = stdtr(len(self.shifts) - 1, -sizes @ self.mean / np.linalg.norm(self.shifts @ sizes))
+        sizes = self.sizes * eligible
+        p_values, together = (
+            _p_value(self.mean, self.shifts),
+            _p_value(sizes @ self.mean, self.shifts @ sizes),
+        )
         return eligible & (p_values < (FALSE_MOVES if together < FALSE_RULES else FALSE_RULES / len(sizes)))
+
+
+def _p_value(mean: Floats, shifts: Floats) -> Floats:
+    """Of a gain. Where a few heavy rows make up the variance, Student's t has few degrees of freedom."""
+    variance = (shifts**2).sum(axis=0)
+    return stdtr(variance**2 / (shifts**4).sum(axis=0), -mean / np.sqrt(variance))
 
 
 @dataclass(frozen=True)

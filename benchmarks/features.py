@@ -147,7 +147,7 @@ TUNED = {
         lambda x: softmax(0.5 * linear(x, 1, 5), axis=1),
         lambda x: greedy(linear(x, 0, 5)),
     ),
-    # In these three the action has no effect, and the logger reads what drives the reward.
+    # In these four the action has no effect, and the logger reads what drives the reward.
     "confounded": Problem(
         normal(10),
         lambda x: (bumpy(x) + 2 * linear(x, 1, 1)).repeat(3, axis=1),
@@ -169,6 +169,13 @@ TUNED = {
         lambda x: softmax(x[:, :50] @ (W[2, :50, :1] + W[3, :50, :1]) / 10 * [0, 1], axis=1),
         lambda x: np.eye(2)[np.ones(len(x), int)],
     ),
+    "interactions": Problem(
+        normal(15),
+        lambda x: (x[:, :1] * x[:, 1:2] + np.cos(2 * x[:, 2:3]) + x[:, 3:4]).repeat(4, axis=1),
+        noisy(1),
+        lambda x: softmax(np.tanh(x[:, :1] * x[:, 1:2] + x[:, 3:4]) * np.linspace(-1, 1, 4), axis=1),
+        lambda x: greedy(x[:, 4:5] * [-3, -2, -1, 0] + [0, 0, 0, 1]),
+    ),
 }
 FRESH = {
     "friedman": Problem(
@@ -185,12 +192,14 @@ FRESH = {
         lambda x: greedy(linear(x, 3, 6), 0.6),
         lambda x: softmax(2 * linear(x, 2, 6), axis=1),
     ),
-    "interactions": Problem(
-        normal(15),
-        lambda x: (x[:, :1] * x[:, 1:2] + np.cos(2 * x[:, 2:3]) + x[:, 3:4]).repeat(4, axis=1),
-        noisy(1),
-        lambda x: softmax(np.tanh(x[:, :1] * x[:, 1:2] + x[:, 3:4]) * np.linspace(-1, 1, 4), axis=1),
-        lambda x: greedy(x[:, 4:5] * [-3, -2, -1, 0] + [0, 0, 0, 1]),
+    "ring": Problem(
+        normal(8),
+        lambda x: expit(np.hypot(x[:, :1], x[:, 1:2]) - 1 + 0.7 * np.maximum(x[:, 2:3], x[:, 3:4])).repeat(
+            2, axis=1
+        ),
+        click,
+        lambda x: softmax((np.hypot(x[:, :1], x[:, 1:2]) - 1.2 + (x[:, 2:3] > 0.5)) * [0, 1], axis=1),
+        lambda x: np.tile([0.9, 0.1], (len(x), 1)),
     ),
     "soft-target": Problem(
         normal(12),
@@ -306,7 +315,7 @@ def main():
     parser.add_argument("problems", nargs="*", default=list(PROBLEMS))
     parser.add_argument("--runs", type=int, default=100)
     parser.add_argument("--rows", type=int, default=1_000_000)
-    parser.add_argument("--target", default="uniform")
+    parser.add_argument("--target", default="always:3")
     given = parser.parse_intermixed_args()
     if given.study == "scale":
         return scale(given.rows, given.target)

@@ -31,6 +31,8 @@ from mclog.stats.steps import step_numbers
 
 # So many rows are put to the target at once, and so many of its choices are predicted at once.
 _STATES, _CHOICES = 10_000, 50_000
+# A 95% interval that is so much wider allows for a bias as large as the standard error: 2.65 / 1.96.
+_FOR_BIAS = 1.35
 
 
 def _inputs(features: pl.DataFrame, steps: Ints, probs: Floats, actions: pl.Series | None) -> pl.DataFrame:
@@ -135,14 +137,15 @@ class Deferred:
 
 
 class FittedBehaviorFit(PerDecisionFit):
-    """With fitted probabilities. The models' errors stop shrinking where a log outgrows their draw."""
+    """With fitted probabilities. The models' errors leave a bias, which stops shrinking beyond their draw."""
 
     def interval(self, target: int, level: float, minus: int | None = None) -> Ends:
         ends = np.ravel(self.paired.interval(target, level, minus))
         behavior = self.log.sample.behavior
         assert isinstance(behavior, FittedBehavior)
         if np.isfinite(ends).all():
-            ends = ends.mean() + (ends - ends.mean()) * max(self.log.extremes.steps / behavior.rows, 1) ** 0.5
+            outgrown = max(self.log.extremes.steps / behavior.rows, 1)
+            ends = ends.mean() + (ends - ends.mean()) * _FOR_BIAS * outgrown**0.5
         if super().interval(target, level, minus) is None:
             # Importance sampling is biased here, so its interval may widen this one but not replace it.
             ends = np.append(ends, default_interval(self.log, target, level, minus))

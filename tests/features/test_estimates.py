@@ -78,10 +78,10 @@ def test_episodes_with_units_and_sample_weights_in_any_order_and_on_a_cluster():
 @pytest.mark.parametrize("options", [{}, {"state": "x", "bins": "x=3", **LINEAR}])
 def test_fitted_probabilities_undo_a_logger_that_reads_the_numbers(options):
     log = shop(lean=1.0).drop("behavior_prob")
-    result = scored(log, target="always:b", estimate_behavior=True, by="wanted", **options)
+    result = scored(log, target="always:b", estimate_behavior=True, by="wanted", level=0.95, **options)
     assert result.segments["difference_ci_low"].to_list() == [None]
     assert result.target.estimator == "doubly_robust"
-    assert holds(result.target.difference, 0.5) and result.target.difference.width < 1.1
+    assert holds(result.target.difference, 0.5) and result.target.verdict == "better"
     assert "Calibration" in said(result, "estimated_behavior")
 
 

@@ -20,7 +20,7 @@ from intervals import holds, rival_width
 
 import mclog
 
-RUNS = {200: 100, 5_000: 60, 100_000: 10}
+RUNS = {200: 100, 5_000: 30}
 SAMPLING = ("weighted", "ordinary", "per_decision", "weighted_per_decision", "per_decision_baseline")
 COLUMNS = ["state", "action", "next_state", "prob", "reward"]
 

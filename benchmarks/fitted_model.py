@@ -294,7 +294,7 @@ def row(name: str, runs: int, columns: bool) -> float:
     low, high = table(lambda target: target.ci_low, -np.inf), table(lambda target: target.ci_high, np.inf)
     cells = (
         name,
-        " / ".join(f"{value:.3g}" for value in truth),
+        " / ".join(f"{value:.3g}" if abs(value) < 1000 else f"{value:,.0f}" for value in truth),
         f"{best:.3g}",
         f"{error(values):.3g}",
         f"{error(values) / best:.2f}",
@@ -308,7 +308,7 @@ def row(name: str, runs: int, columns: bool) -> float:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=10)
+    parser.add_argument("--runs", type=int, default=6)
     parser.add_argument("--problems", nargs="+", choices=PROBLEMS, default=list(PROBLEMS))
     parser.add_argument("--columns", action="store_true")
     options = parser.parse_args()

@@ -38,10 +38,15 @@ NO_EVIDENCE = Note(
 
 
 def auto(training: TrainingSet) -> LearnedPolicy:
-    """`cautious`, or where the state fails the Markov test, `gradual`."""
-    learned = cautious(training)
-    if not (failure := [note for note in learned.notes if note.code == "not_markov"]):
-        return replace(learned, method="cautious")
+    """`cautious`, or where the state fails the Markov test, `gradual`.
+
+    One-step episodes need no model, so a logger that may have seen more than the state is not left to a test.
+    """
+    failure: list[Note] = []
+    if training.sums.counts.extremes.longest > 1 or not training.logged_varies.any():
+        learned = cautious(training)
+        if not (failure := [note for note in learned.notes if note.code == "not_markov"]):
+            return replace(learned, method="cautious")
     if training.sample.behavior is None:
         message = "With no logged probabilities, no change can be checked. Use --estimate-behavior."
         learned = _kept(training, learned.values, replace(NO_EVIDENCE, message=message))

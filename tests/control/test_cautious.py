@@ -96,7 +96,7 @@ def test_a_long_log_is_tested_too(monkeypatch, visits):
 
 
 def test_a_logger_that_saw_more_than_the_state_is_kept():
-    (log,) = accuracy.logs(benchmark.informed(), 5_000, 1)
+    (log,) = accuracy.logs(benchmark.informed(), 1_000, 1)  # too few for the Markov test to notice
     assert mclog.improve(log).kept_states == 1 and not mclog.improve(log, method="model").kept_states
 
 

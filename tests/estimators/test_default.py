@@ -78,15 +78,9 @@ def test_a_rare_arm_with_no_click_yet_is_not_called_worse():
     assert mclog.estimate(log).target.verdict == "inconclusive"
 
 
-def test_an_arm_that_always_clicks_may_yet_miss():
-    arm = np.arange(200) < 180
-    log = known.log_of(np.ones(200, int), arm, 1.0 * (np.arange(200) >= 3), 0.9, 1)
+def test_a_target_is_not_called_better_because_the_arm_that_it_drops_has_no_click_yet():
+    log = known.log_of(np.ones(1_000, int), np.arange(1_000) < 900, 1.0 * (np.arange(1_000) < 12), 0.9, 1)
     assert mclog.estimate(log).target.verdict == "inconclusive"
-
-
-def test_heavy_weights_widen_the_interval_although_their_mean_looks_right():
-    shares = intervals.trial(known.scored_at_the_end(20, 0.5, 0.65), 1_000, runs=40)
-    assert shares["target"] >= 0.9
 
 
 @pytest.mark.parametrize("given", ["column", "table", "function"])
@@ -208,3 +202,12 @@ def test_a_value_outside_every_return_is_noted():
 def test_a_tie_is_shown():
     log = pl.DataFrame({"state": "A", "action": ["x", "y"], "reward": 1.0})
     assert "x (tie)" in str(mclog.estimate(log, bandit=True))
+
+
+def test_a_score_at_the_end_may_pass_every_logged_return():
+    assert intervals.trial(known.scored_at_the_end(20, 0.5, 0.75), 60, runs=10)["target"] >= 0.9
+
+
+def test_an_arm_whose_few_returns_are_alike_borrows_the_spread_of_the_log():
+    reward = np.append(np.zeros(100), np.tile([-1.0, 1.0], 950))
+    assert mclog.estimate(known.log_of(np.ones(2_000, int), reward == 0, reward, 0.05, 1)).target.width > 0.03

@@ -20,7 +20,7 @@ def test_the_interval_holds_the_truth(name):
     shares = problems.trial(problems.PROBLEMS[name], episodes=1000, runs=200)
     assert min(shares["target"], shares["difference"]) >= 0.93
     assert shares["false verdict"] <= 0.05
-    assert shares["closed"] == 1 or name not in problems.NEAR
+    assert shares["closed"] == 1 or name.startswith(("surviving", "rare clicks"))
 
 
 @pytest.mark.parametrize("name", problems.NEAR)

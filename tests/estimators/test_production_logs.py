@@ -149,3 +149,10 @@ def test_episodes_needed_is_the_textbook_sample_size():
 def test_no_size_of_log_shows_what_unlogged_actions_hide():
     log = known.unlogged(0.1).play(np.random.default_rng(0), 2_000)
     assert mclog.estimate(log, bandit=True, detect=0.01).target.episodes_needed is None
+
+
+def test_a_heavy_user_cannot_hide_its_own_error():
+    log = pl.DataFrame({"user": np.maximum(np.arange(400) - 199, 0), "reward": 1.0 * (np.arange(400) < 200)})
+    # Without that user the value is 0, whereas its residual alone would give an error of a quarter.
+    half_width = 0.5 - mclog.estimate(log, bandit=True, level=0.5).behavior.ci_low
+    assert half_width > 0.45

@@ -148,7 +148,7 @@ def doubt(evidence: Evidence, bounds: ReturnBounds) -> Doubt:
     stretch = np.inf if bounds.given else _stretch(lacking + heavy * 1.96 * weight_error, UNSEEN_LIMIT, 0.3)
     observed = np.fmax(_OUTWARDS * (evidence.returns - errors.value), 0)
     possible = np.fmax(_OUTWARDS * (bounds.ends() - errors.value), observed)
-    reach = np.fmin(observed * stretch, possible)
+    reach = np.fmin(np.fmax(observed, evidence.spread) * stretch, possible)
     return Doubt(np.fmax(heavy * reach, _rare_shift(share, evidence, bounds)), reach, lacking, heavy)
 
 

@@ -211,3 +211,9 @@ def test_a_score_at_the_end_may_pass_every_logged_return():
 def test_an_arm_whose_few_returns_are_alike_borrows_the_spread_of_the_log():
     reward = np.append(np.zeros(100), np.tile([-1.0, 1.0], 950))
     assert mclog.estimate(known.log_of(np.ones(2_000, int), reward == 0, reward, 0.05, 1)).target.width > 0.03
+
+
+def test_a_value_beyond_every_logged_return_still_has_room_above_it():
+    log = drawn(known.adding(20, 0.5, 0.9), 10_000).filter(pl.col("reward").sum().over("episode") < 18)
+    target = mclog.estimate(log).target
+    assert target.value > 17 and target.ci_high > 18

@@ -139,7 +139,8 @@ def _sensitivity(evaluation: Evaluation, target: int, difference: Value, level: 
     blind = unlogged and unlogged * float(doubt(log.paired.evidence(target), log.bounds).reach.mean())
     is_asked = detect and not (log.sample.reward and not detect.relative)
     if detect and is_asked and (wanted := abs(detect.given(evaluation.point(BEHAVIOR))) - blind) > 0:
-        needed = episodes
+        # A small log's own error is uncertain, which costs power on average.
+        needed, wanted = episodes, wanted / (1 + max(log.paired.evidence(target).size[0], 1) ** -0.5)
         for _ in range(4):  # a sequential level depends on the size of log
             later = sequential_level(level, needed) if log.sequential else level
             needed = math.ceil(episodes * growth_needed(wanted, max(margin - blind, 0), error, now, later))

@@ -176,7 +176,9 @@ def _tail_shape(ascending: Floats) -> float:
     excess = ascending[len(ascending) - half :] - ascending[-half - 1]
     if len(excess := excess[excess > 0]) < 12:
         return 0.0
-    rates = np.geomspace(1e-2, 1e3, 100) / np.median(excess)
+    with np.errstate(all="ignore"):  # returns may span the whole range of a float
+        excess = np.clip(np.nan_to_num(excess / np.median(excess)), 1e-100, 1e100)
+    rates = np.geomspace(1e-2, 1e3, 100)
     shapes = np.log1p(rates[:, None] * excess).mean(axis=1)
     fitted = shapes[np.argmax(np.log(rates / shapes) - shapes)]  # the profile likelihood
     # A cluster of jackpots is no long tail, as Hill's estimate from the very largest shows.

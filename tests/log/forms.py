@@ -39,9 +39,9 @@ def assert_right(source, log=LOG, **options):
     policy, by_state, *_ = samples(log, GAMMA)
     assert (result.episodes, result.steps) == (len(policy), log.height)
     assert result.behavior.value == pytest.approx(estimates(policy)["mean_return"], rel=1e-9)
-    assert result.target.value == pytest.approx(estimates(policy)["weighted"], rel=1e-9)
+    assert result.target.estimates["weighted"] == pytest.approx(estimates(policy)["weighted"], rel=1e-9)
     values = sorted(estimates(pairs)["weighted"] for pairs in by_state.values())
-    assert sorted(result.states["value"]) == pytest.approx(values, rel=1e-9)
+    assert sorted(result.states["weighted"]) == pytest.approx(values, rel=1e-9)
     return result
 
 

@@ -57,6 +57,9 @@ def test_the_limit_on_steps_is_exact(tmp_path, tiny_batches, monkeypatch, arrang
 
 def test_the_limit_on_pairs(monkeypatch):
     monkeypatch.setattr("mclog.log.codes.MOST_PAIRS", 3)
+    monkeypatch.setattr(
+        "mclog.estimators.pass_plan._LARGE_LOG", 3
+    )  # any log that can reach the limit is large
     with pytest.raises(MclogError, match=r"more than 3 distinct states or pairs.*--bins"):
         mclog.estimate(WORKED)
     assert mclog.estimate(WORKED, tables=False).episodes == 3

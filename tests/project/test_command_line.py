@@ -43,7 +43,9 @@ def test_each_command_s_help_has_an_example(name):
     assert f"  mclog {name} " in CliRunner().invoke(main, [name, "-h"]).stdout.partition("Example:")[2]
 
 
-@pytest.mark.parametrize(("typed", "offered"), [("mclog est", "estimate"), ("mclog check --ban", "--bandit")])
+@pytest.mark.parametrize(
+    ("typed", "offered"), [("mclog est", "estimate"), ("mclog check --bandi", "--bandit")]
+)
 def test_completion(typed, offered):
     place = str(len(typed.split()) - 1)
     assert (

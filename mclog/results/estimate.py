@@ -181,12 +181,13 @@ def risk_grid(policies: Sequence[tuple[str, PolicyValue]]) -> list[Block]:
     return [Grid(["return", *rows[0]], cells, "<" + ">" * len(rows[0]))] if rows[0] else []
 
 
-def verdict_sentence(target: TargetValue, subject: str = "target") -> str:
+def verdict_sentence(target: TargetValue, subject: str = "target", notes: Sequence[Note] = ()) -> str:
     if target.value is None:
         known = f" It is {target.verdict} than the logging policy." * (target.verdict != "inconclusive")
         return f"The log cannot tell what the {subject} is worth.{known}"
     worth = f"The log counts as {counted(round(target.ess), 'episode')} for it."
-    if target.estimator == "model":
+    # A model fitted to features gives only the value, and not the verdict.
+    if target.estimator == "model" and all(note.code != "model_fitted" for note in notes):
         worth = "That takes the state to be Markov, which the log does not contradict."
     if target.episodes_needed is not None:
         worth = (
@@ -242,7 +243,7 @@ class Estimate(Evaluated):
         aside = "" if listed else f" ({', '.join(map(' '.join, others))})"
         rows.append([name, *value_cells(target, resolution), spelled(target.estimator) + aside])
         rows.append(["difference", *value_cells(target.difference, resolution, "+"), ""])
-        sentence = f"{verdict_sentence(target, subject)} Mean weight: {figure(target.mean_weight)}."
+        sentence = f"{verdict_sentence(target, subject, self.notes)} Mean weight: {figure(target.mean_weight)}."
         more = [Grid(["other estimators", "value"], others, "<>")] if listed else []
         risks = risk_grid([("logging policy", self.behavior), (name, target)])
         return [Grid(header, rows, "<><<"), sentence, *more, *risks, *self.decision()]

@@ -47,22 +47,22 @@ def run() -> None:
     for stop in (getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)):
         if signal.getsignal(stop) != signal.SIG_IGN:
             signal.signal(stop, signal.default_int_handler)
+    limit = _memory_limit()  # now, since at the limit no module can be loaded
     try:
         main(prog_name="mclog")
     except SystemExit:
         raise
     except BaseException as error:  # polars' panics are no Exception
-        if (cause := _shortage(error)) is None:
+        if (cause := _shortage(error, limit)) is None:
             raise
         sys.stdout = None  # or Python would try once more to write what is left
         sys.exit(f"Error: {cause}")
 
 
-def _shortage(error: BaseException) -> str | None:
+def _shortage(error: BaseException, limit: int | None) -> str | None:
     """What the machine has run out of, if that is why the command failed."""
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return f"cannot write the output: {error.strerror}. Free some space, or send it elsewhere."
-    limit = _memory_limit()
     # At a limit, loading a library or starting a thread fails, each with an error of its own.
     if isinstance(error, MemoryError) or limit:
         within = (

@@ -142,7 +142,7 @@ class PolicyInModel:
         if not self.trapped.any():
             return 0.0
         until_caught = self.model.chain(self.filled * ~self.trapped[self.model.state])
-        return float(self.model.start @ until_caught.values(1.0 * self.trapped, [0])[0])
+        return float(self.model.start @ until_caught.values(self.trapped.astype(float), [0])[0])
 
     @cached_property
     def occupancy(self) -> Occupancy:

@@ -10,6 +10,7 @@ def tiny_batches(monkeypatch):
     monkeypatch.setattr("mclog.log.passes.BUCKET_ROWS", 50)
     monkeypatch.setattr("mclog.log.passes.BATCH_ROWS", 11)
     monkeypatch.setattr("mclog.log.passes.SAMPLES_A_BUCKET", 10)
+    monkeypatch.setattr("mclog.log.sample.MOST_RATIOS", 16)
     monkeypatch.setattr("mclog.log.workers.SORT_IN_MEMORY", 2000)
     monkeypatch.setattr("mclog.io.parquet.FRAME_ROWS", 13)
     monkeypatch.setattr("mclog.log.workers.BRANCHES", 3)

@@ -22,6 +22,8 @@ Filter = Callable[[Batch], Bools]
 ENOUGH_ROWS, DISTINCT_SHARE = 100, 0.9
 # So many rows stand for a longer log.
 PROBED_ROWS = 100_000
+# With many targets, a batch is cut so that its rows times the targets stay below this.
+MOST_RATIOS = 8_000_000
 
 
 class ActionSource(Protocol):
@@ -79,9 +81,16 @@ class Accumulators:
         return key in self.sums
 
     def add(self, batch: Batch) -> None:
-        if not len(batch := passing(batch, self.filters)):
-            return
+        batch = passing(batch, self.filters)
         batch = batch if self.reward is None else _with_reward(batch, self.reward)
+        if batch.steps * (targets := len(self.readers[0])) > MOST_RATIOS:
+            parts = batch.firsts * targets // MOST_RATIOS
+            for part in np.unique(parts):
+                self._add(batch.take(parts == part))
+        elif len(batch):
+            self._add(batch)
+
+    def _add(self, batch: Batch) -> None:
         episodes = first = Episodes(batch, self.codes, self.gamma, self.seed, *self.readers)
         rewards = list(batch.layout.rewards)
         for reward in rewards:

@@ -47,15 +47,17 @@ class Method(NamedTuple):
 
 
 METHODS = {
-    "auto": Method(cautious.auto, planning.StepSums, keeps_behavior=True),
-    "cautious": Method(cautious.cautious, planning.StepSums, keeps_behavior=True),
+    "auto": Method(cautious.auto, planning.TrainingCounts, keeps_behavior=True),
+    "cautious": Method(cautious.cautious, planning.TrainingCounts, keeps_behavior=True),
     "gradual": Method(cautious.gradual, cautious.ActionReturns, needs_behavior=True, keeps_behavior=True),
     "rules": Method(None, tree.NoSums, needs_behavior=True),
     "greedy": Method(monte_carlo.greedy, monte_carlo.action_values, takes_target=True),
     "iterate": Method(monte_carlo.iterate, monte_carlo.action_values, takes_target=True, needs_behavior=True),
     "control": Method(monte_carlo.control, monte_carlo.action_values, needs_behavior=True),
-    "model": Method(planning.model, planning.StepSums),
-    "safe": Method(planning.safe, planning.StepSums, needs_behavior=True, keeps_behavior=True, min_visits=20),
+    "model": Method(planning.model, planning.TrainingCounts),
+    "safe": Method(
+        planning.safe, planning.TrainingCounts, needs_behavior=True, keeps_behavior=True, min_visits=20
+    ),
 }
 
 

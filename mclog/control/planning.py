@@ -23,7 +23,7 @@ from mclog.results.values import Note
 ALMOST_ONE = 1 - 1e-7
 
 
-class StepSums:
+class TrainingCounts:
     """The counts that make the model, and how each pair's reward varies."""
 
     def __init__(self, targets: int = 0) -> None:

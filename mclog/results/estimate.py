@@ -243,7 +243,9 @@ class Estimate(Evaluated):
         aside = "" if listed else f" ({', '.join(map(' '.join, others))})"
         rows.append([name, *value_cells(target, resolution), spelled(target.estimator) + aside])
         rows.append(["difference", *value_cells(target.difference, resolution, "+"), ""])
-        sentence = f"{verdict_sentence(target, subject, self.notes)} Mean weight: {figure(target.mean_weight)}."
+        sentence = (
+            f"{verdict_sentence(target, subject, self.notes)} Mean weight: {figure(target.mean_weight)}."
+        )
         more = [Grid(["other estimators", "value"], others, "<>")] if listed else []
         risks = risk_grid([("logging policy", self.behavior), (name, target)])
         return [Grid(header, rows, "<><<"), sentence, *more, *risks, *self.decision()]

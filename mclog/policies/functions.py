@@ -176,7 +176,7 @@ class Classifier:
     def _array(self, states: pl.DataFrame) -> Any:
         parts = [np.array(c.to_list(), float) if is_vector(c.dtype) else c.to_numpy() for c in states]
         array = np.column_stack([part.reshape(states.height, -1) for part in parts])
-        wanted: int = getattr(self.model, "n_features_in_", array.shape[1])
+        wanted: Any = getattr(self.model, "n_features_in_", array.shape[1])
         if wanted != array.shape[1]:
             raise MclogError(
                 f"{self.__name__} was fitted on {counted(wanted, 'feature')}, but the state "

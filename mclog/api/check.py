@@ -85,9 +85,14 @@ def _logs_probabilities(log: Log) -> bool:
     return bool(behavior_column(log)) and not log.reading.get("estimate_behavior")
 
 
+def check_needs(log: Log) -> Needs:
+    """What a check reads even with no target: the actions and the logged probabilities."""
+    return Needs(actions="action" in log.roles, behavior=_logs_probabilities(log))
+
+
 def checked(log: Log, choices: Sequence[TargetSpec], settings: Settings) -> Check:
     """Whatever would make `estimate` refuse the log is a problem here, and not an error."""
-    needs = Needs(actions="action" in log.roles, behavior=_logs_probabilities(log))
+    needs = check_needs(log)
     blanks: dict[str, Blank] = {"lengths": Lengths, "profile": partial(Profile, len(choices), False)}
     try:
         evaluation = evaluate(

@@ -11,18 +11,17 @@ import numpy as np
 import polars as pl
 
 from mclog import __version__
-from mclog.api.check import checked, findings
+from mclog.api.check import check_needs, checked, findings
 from mclog.diagnostics.profile import Lengths, Profile
 from mclog.estimators.answers import comparison_result, estimate_result
 from mclog.estimators.base import Estimator
-from mclog.estimators.evaluate import Evaluation, behavior_column, evaluate
+from mclog.estimators.evaluate import Evaluation, evaluate
 from mclog.estimators.influence import Influential
 from mclog.estimators.pass_plan import Extras
 from mclog.estimators.settings import Settings
 from mclog.io.files import without_query
 from mclog.io.output import StrPath, check_output, whole_file
 from mclog.log.episodes import Blank
-from mclog.log.layout import Needs
 from mclog.log.log import Log, open_log
 from mclog.options import Reading
 from mclog.policies.specs import TargetSpec, choose_targets, named_columns, with_short_names
@@ -119,9 +118,7 @@ def report(
 def _report(log: Log, choices: list[TargetSpec], settings: Settings, extras: Extras, command: str) -> Report:
     blanks: dict[str, Blank] = {"lengths": Lengths, "profile": partial(Profile, len(choices), True)}
     blanks["influential"] = partial(Influential, len(choices))
-    weighed = bool(behavior_column(log)) and not log.reading.get("estimate_behavior")
-    needs = Needs(actions="action" in log.roles, behavior=weighed)
-    evaluation = evaluate(log, choices, settings, replace(extras, blanks=blanks, needs=needs))
+    evaluation = evaluate(log, choices, settings, replace(extras, blanks=blanks, needs=check_needs(log)))
     estimate = estimate_result(evaluation, extras.tables)
     compared = comparison_result(evaluation) if len(choices) > 1 else None
     settling, returns = _settling(evaluation), _returns(evaluation.sums["profile"])
@@ -146,9 +143,9 @@ def _cumulative(stretches: WeightedMoments) -> WeightedMoments:
 
 
 def _settling(evaluation: Evaluation) -> pl.DataFrame:
-    stretches, log, frames = evaluation.sums["profile"].stretches, evaluation.log, []
-    for target, cells in zip([*range(len(stretches) - 1), None], map(_cumulative, stretches), strict=True):
-        cells = per_episode(cells, _cumulative(stretches[-1]))
+    totals, log, frames = list(map(_cumulative, evaluation.sums["profile"].stretches)), evaluation.log, []
+    for target, cells in zip([*log.targets, None], totals, strict=True):
+        cells = per_episode(cells, totals[-1])
         low, high = cell_interval(cells, log.bounds, log.level, off_policy=target is not None)
         if target in log.refuted or log.units:  # the cells take episodes to be independent
             low = high = np.full(len(cells), np.nan)

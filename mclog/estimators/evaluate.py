@@ -14,8 +14,7 @@ from mclog.errors import MclogError, UsageError
 from mclog.estimators.base import BEHAVIOR, Ends, Fit, NoModel, ScoredLog
 from mclog.estimators.importance_sampling import Auto, ReturnSums, WeightedFit, default_interval
 from mclog.estimators.other_intervals import bootstrap_interval
-from mclog.estimators.pass_plan import Extras as Extras
-from mclog.estimators.pass_plan import PassPlan, plan_pass
+from mclog.estimators.pass_plan import Extras, PassPlan, plan_pass
 from mclog.estimators.settings import Settings
 from mclog.log.episodes import Blank
 from mclog.log.intake import Intake

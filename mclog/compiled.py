@@ -25,7 +25,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 # Array rows that all kernels together get through uncompiled in about the time that numba takes to load.
 INTERPRETED_ROWS = 200_000
 
-_lock = threading.Lock()
+_lock, _aside = threading.Lock(), Pool(1)
 _unregistered: list[Callable[..., Any]] = []
 _rows_seen = 0
 
@@ -45,7 +45,7 @@ def read_only(array: NDArray[Any]) -> NDArray[Any]:
 
 
 def prefetch(array: NDArray[Any], index: int) -> None:
-    """Start to bring array[index] into the processor's cache. Uncompiled, this does nothing."""
+    """Start to bring array[index], of up to 128 bytes, into the cache. Uncompiled, this does nothing."""
 
 
 def expect_rows(rows: int) -> None:
@@ -72,11 +72,7 @@ class kernel(Generic[P, R]):
             return self.compiled(*args, **kwargs)
         # Only the main thread raises Ctrl-C. numba calls Python as it compiles and as it converts arguments
         # and results, and an exception there is lost, or crashes the process.
-        pool = Pool(1)
-        try:
-            return awaited(pool.submit(self.compiled, *args, **kwargs))
-        finally:
-            pool.shutdown(wait=False)
+        return awaited(_aside.submit(self.compiled, *args, **kwargs))
 
     def interpreted(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.function(*args, **kwargs)

@@ -84,8 +84,8 @@ def implement_prefetch(prefetch: Callable[..., None]) -> None:
 
     def compiled(array, index):  # type: ignore[no-untyped-def]
         start = np.intp(array.ctypes.data) + index * array.itemsize
-        for byte in range(0, array.itemsize, 64):
-            hint(start + byte)
+        hint(start)
+        hint(start + array.itemsize // 2)
         hint(start + array.itemsize - 1)
 
     overload(prefetch, jit_options={"forceinline": True})(lambda array, index: compiled)

@@ -14,7 +14,7 @@ from mclog.policies.targets import Policy
 from mclog.results.check import Coverage, Gap, ThinPair
 from mclog.results.frames import ranks
 from mclog.results.values import Note
-from mclog.stats.growth import grown
+from mclog.stats.growth import roomy
 from mclog.stats.moments import AHEAD, CACHED_CELLS
 from mclog.wording import counted, shown
 
@@ -27,12 +27,15 @@ THIN_RATIO = 4
 def _extend(sums: Floats, column: int, pairs: Ints, probs: Floats, behavior: Floats) -> None:
     """The first target's pass also counts the rows."""
     ahead = len(pairs) - AHEAD if len(sums) > CACHED_CELLS else 0
+    high, rest = unsigned(column), unsigned(column + 1)
     for t in range(len(pairs)):
         if t < ahead:
             prefetch(sums, pairs[t + AHEAD] * sums.shape[1] + column)
         pair = unsigned(pairs[t])
-        sums[pair, column] = max(sums[pair, column], probs[t])
-        sums[pair, column + 1] = max(sums[pair, column + 1], 1 - probs[t])
+        if probs[t] > sums[pair, high]:
+            sums[pair, high] = probs[t]
+        if 1 - probs[t] > sums[pair, rest]:
+            sums[pair, rest] = 1 - probs[t]
         if column == 2:
             sums[pair, 0] += 1
             sums[pair, 1] += behavior[t]
@@ -58,7 +61,7 @@ class TargetProbs:
 
     def update(self, episodes: Episodes) -> None:
         pairs, behavior = episodes.pairs, read_only(episodes.behavior_probs.probabilities())
-        self.sums = grown(self.sums, episodes.codes.pairs.count)
+        self.sums = roomy(self.sums, episodes.codes.pairs.count)
         for target, column in enumerate(range(2, self.sums.shape[1], 3)):
             probs = episodes.weights(target).probs
             _extend(self.sums, column, pairs, read_only(probs.probabilities()), behavior)
@@ -66,8 +69,11 @@ class TargetProbs:
                 self.sums[pairs[probs.keep], column + 2] = 1
 
     def merge(self, other: Self, recoding: Recoding) -> None:
-        self.sums = grown(self.sums, int(recoding.pairs.max(initial=-1)) + 1)
+        self.sums = roomy(self.sums, int(recoding.pairs.max(initial=-1)) + 1)
         _merge(self.sums, recoding.pairs, other.sums)
+
+    def __getstate__(self) -> dict[str, Floats]:
+        return {"sums": self.sums[: len(np.trim_zeros(self.sums[:, 0], "b"))]}
 
     def of(self, target: int, codes: StateActionIndex) -> tuple[Floats, Bools, Bools]:
         """For each pair: π, whether it shows π to depend on more than the state, and whether b is kept."""

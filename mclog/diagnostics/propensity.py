@@ -13,21 +13,20 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import polars as pl
 
-from mclog.compiled import Floats, Ints, kernel, read_only
+from mclog.compiled import Floats, Ints, kernel, read_only, unsigned
 from mclog.diagnostics import bets
 from mclog.errors import MclogError
 from mclog.log.batch import Batch
 from mclog.log.bins import element, is_vector
-from mclog.log.codes import Recoding, with_plain_text
+from mclog.log.codes import Recoding, plain_text
 from mclog.log.episodes import Episodes, ImportanceWeights
-from mclog.log.ids import mixed
+from mclog.log.ids import mixed, plain_integers
 from mclog.log.layout import ROW, STATE
 from mclog.log.stitching import detached
 from mclog.options import option
 from mclog.policies.targets import Policy
 from mclog.results.check import Finding, Probabilities
 from mclog.results.values import Note
-from mclog.stats.growth import grown
 from mclog.wording import counted, listed, shown
 
 # A bet wins this much from true probabilities in at most one log in a thousand.
@@ -53,88 +52,96 @@ _CANNOT = "cannot be the probabilities that chose the actions"
 _WAY_OUT = "Log each action's probability as it is drawn."
 
 
-# Of a sampled row. `previous` and `next` are the probabilities on the rows beside it.
-_SAMPLED = np.dtype(
-    [(ROW, "i8"), ("unit", "i8"), *((name, "f8") for name in ("prob", "weight", "previous", "next"))]
-)
-
-
 @kernel
-def _count_and_sample(levels: Floats, probs: Floats, weights: Floats, numbers: Ints, limit: int) -> Ints:
-    """Add the rows to their levels, and give those whose numbers hash below `limit`."""
-    rows, found = np.empty(len(probs), np.int64), 0
+def _count_and_sample(
+    levels: Floats, probs: Floats, weights: Floats, numbers: Ints, limit: int, sampled: Ints
+) -> tuple[int, float]:
+    """Add the rows to their levels, and list those whose numbers hash below `limit`: (how many, least b)."""
+    found, least, top = 0, 1.0, len(levels) - 1
     for t in range(len(probs)):
-        levels[int(min(probs[t], 1.0) * (len(levels) - 1) + 0.5)] += weights[t] if len(weights) else 1.0
+        prob = probs[t] if probs[t] < 1 else 1.0
+        levels[unsigned(prob * top + 0.5)] += weights[t] if len(weights) else 1.0
+        if prob < least:
+            least = prob
         if numbers[t] * np.int64(-0x61C8864680B583EB) <= limit:
-            rows[found] = t
+            sampled[found] = t
             found += 1
-    return rows[:found]
+    return found, least
 
 
 class DecisionSample:
     """How many rows have each probability, and a sample from all over the log, whatever it is sorted by."""
 
     def __init__(self) -> None:
-        # One array: a small one for each batch would pin the memory between them.
-        self.numbers, self.count = np.zeros(0, _SAMPLED), 0
+        self.numbers: list[dict[str, Any]] = []
         self.labels: list[pl.DataFrame] = []
         self.roles: set[str] = set()  # those that the log has
         self.levels, self.rows, self.smallest, self.heaviest = np.zeros(bets.LEVELS + 1), 0, 1.0, 0.0
 
     def update(self, episodes: Episodes) -> None:
-        batch, weights = episodes.batch, episodes.batch.sample_weight
-        if batch.layout.reading.get("density") or batch.layout.reading.get("estimate_behavior"):
+        batch, weights, layout = episodes.batch, episodes.batch.sample_weight, episodes.batch.layout
+        if layout.reading.get("density") or layout.reading.get("estimate_behavior"):
             return
-        probs, numbers = read_only(episodes.behavior_probs.probabilities()), batch.frame[ROW].to_numpy()
-        self.rows, self.smallest = self.rows + len(probs), min(self.smallest, float(probs.min()))
+        probs, numbers = read_only(episodes.behavior_probs.probabilities()), batch.numbers(ROW)
         self.heaviest = max(self.heaviest, 1.0 if weights is None else float(weights.max()))
         weights = np.empty(0) if weights is None else weights.repeat(batch.lengths)
-        limit = min(2**64 * SAMPLED_ROWS // int(batch.layout.file_starts[-1]) - 2**63, 2**63 - 1)
-        if not len(rows := _count_and_sample(self.levels, probs, weights, read_only(numbers), limit)):
+        limit = min(2**64 * SAMPLED_ROWS // int(layout.file_starts[-1]) - 2**63, 2**63 - 1)
+        rows = np.empty(len(probs), np.int64)
+        found, least = _count_and_sample(self.levels, probs, weights, numbers, limit, rows)
+        self.rows, self.smallest, rows = (
+            self.rows + len(probs),
+            min(self.smallest, float(least)),
+            rows[:found],
+        )
+        if not found:
             return
-        sampled = self._room(len(rows))
-        sampled[ROW], sampled["prob"] = numbers[rows], probs[rows]
-        sampled["weight"] = weights[rows] if len(weights) else 1.0
+        sampled = {ROW: numbers[rows], "prob": probs[rows]}
+        for name, beside in (("previous", rows - 1), ("next", rows + 1)):
+            sampled[name] = np.where(beside % len(probs) == beside, probs.take(beside, mode="clip"), np.nan)
+        if len(weights):
+            sampled["weight"] = weights[rows]
         if batch.units is not None:
             sampled["unit"] = batch.units[batch.episode_of(rows)]
-        for name, others in (("previous", rows - 1), ("next", rows + 1)):
-            sampled[name] = np.where(
-                (others >= 0) & (others < len(probs)), probs.take(others, mode="clip"), np.nan
-            )
+        self.numbers.append(sampled)
         self.labels.append(_labels(batch, rows))
-        self.roles |= {*batch.layout.roles.columns, *batch.layout.roles.given_as.values()}
-
-    def _room(self, rows: int) -> Any:
-        self.numbers, self.count = grown(self.numbers, self.count + rows), self.count + rows
-        return self.numbers[self.count - rows : self.count]
+        self.roles |= {*layout.roles.columns, *layout.roles.given_as.values()}
 
     def frame(self) -> pl.DataFrame:
         """The sample, in the log's order."""
-        numbers = pl.DataFrame({name: self.numbers[name][: self.count] for name in _SAMPLED.names or ()})
-        return numbers.hstack(pl.concat(self.labels, rechunk=True).get_columns()).sort(ROW)
+        self._join()
+        return pl.DataFrame(self.numbers[0]).hstack(self.labels[0].get_columns()).sort(ROW)
+
+    def _join(self) -> None:
+        """Small arrays from many batches would pin the memory between them."""
+        if len(self.numbers) > 1:
+            self.numbers = [
+                {name: np.concatenate([n[name] for n in self.numbers]) for name in self.numbers[0]}
+            ]
+            self.labels = [pl.concat(self.labels, rechunk=True)]
 
     def merge(self, other: Self) -> None:
-        self._room(other.count)[:] = other.numbers[: other.count]
-        self.labels, self.roles = self.labels + other.labels, self.roles | other.roles
-        self.levels, self.rows = self.levels + other.levels, self.rows + other.rows
+        other._join()
+        self.numbers, self.labels = self.numbers + other.numbers, self.labels + other.labels
+        self.levels, self.rows, self.roles = (
+            self.levels + other.levels,
+            self.rows + other.rows,
+            self.roles | other.roles,
+        )
         self.smallest, self.heaviest = min(self.smallest, other.smallest), max(self.heaviest, other.heaviest)
 
 
 def _labels(batch: Batch, rows: Ints) -> pl.DataFrame:
     """These rows' actions, the first features of their states, and in `state` a hash of the whole state."""
-    names = [name for name in batch.frame.columns if name == "action" or name.startswith(STATE)]
-    if not names:
-        return pl.DataFrame()
-    given = with_plain_text(batch.frame[:, names][pl.Series(rows.astype(np.uint32))])
-    kept = [column for column in given if column.name == "action"]
-    states = pl.DataFrame([column for column in given if column.name != "action"])
-    if states.width:
-        kept += [*islice(_features(states), FEATURES), states.hash_rows().alias("state")]
+    places, columns = pl.Series(rows.astype(np.uint32)), batch.columns
+    kept = [plain_text(columns["action"][places])] if "action" in columns else []
+    if states := [plain_text(columns[name][places]) for name in columns if name.startswith(STATE)]:
+        key = states[0].hash() if len(states) == 1 else pl.DataFrame(states).hash_rows()
+        kept += [*islice(_features(states), FEATURES), key.reinterpret(signed=True).alias("state")]
     labels = pl.DataFrame(kept)
     return detached(labels) if pl.String in labels.dtypes else labels
 
 
-def _features(states: pl.DataFrame) -> Iterator[pl.Series]:
+def _features(states: list[pl.Series]) -> Iterator[pl.Series]:
     """The state's columns, and the elements of its vectors, as single values that take little room."""
     for column in states:
         parts = [column]
@@ -228,7 +235,7 @@ def test_propensities(
     Targets whose numbers are in `skip` are not tested. Raises MclogError if the column holds P(treated).
     """
     sample = sums.sample
-    test = _ColumnTest(sample, column) if sample.count else None
+    test = _ColumnTest(sample, column) if sample.numbers else None
     heavy = {
         number: finding
         for number, (weights, target) in enumerate(zip(sums.weights, targets, strict=True))
@@ -280,7 +287,8 @@ class _ColumnTest:
         self.states = _numbered(rows["state"]) if "state" in rows else np.zeros(rows.height, np.int64)
         self.all_certain = sample.smallest > 1 - 1e-6
         # How much each sampled row counts, and each row of the whole log.
-        self.share, self.level_share = rows["weight"].to_numpy() / sample.heaviest, 1 / sample.heaviest
+        weights = rows["weight"].to_numpy() if "weight" in rows else np.ones(rows.height)
+        self.share, self.level_share = weights / sample.heaviest, 1 / sample.heaviest
         if "unit" in sample.roles:
             self._allow_for_units(_numbered(rows["unit"]))
 
@@ -481,6 +489,8 @@ def _highest(probs: Floats) -> Floats:
 
 
 def _numbered(labels: pl.Series) -> Ints:
+    if (numbers := plain_integers(labels)) is not None:
+        return bets.numbered(numbers)
     return (labels.rank("dense").fill_null(0) - (not labels.has_nulls())).cast(pl.Int64).to_numpy()
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import cast
 
 import polars as pl
@@ -162,6 +163,12 @@ def from_arrow(batch: pa.RecordBatch | pa.Table, name: str = "the table") -> pl.
     return pl.DataFrame(batch if schema == batch.schema else batch.cast(schema))
 
 
+def series_from_arrow(cells: pa.Array | pa.ChunkedArray) -> pl.Series:
+    """`pl.Series` would import pyarrow.compute for this, which takes as long as a small log does."""
+    return pl.DataFrame(pa.Table.from_arrays([cells], ["cells"])).to_series()
+
+
+@lru_cache(64)
 def _readable_schema(schema: pa.Schema, name: str) -> pa.Schema:
     return pa.schema([_readable(field, f"{name}: column {shown(field.name)}") for field in schema])
 

@@ -6,10 +6,11 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from mclog.compiled import Bools, Floats, Ints, read_only
-from mclog.log.ids import changes, mixed, plain_integers, portable_keys, stable_keys
-from mclog.log.layout import FEATURE, ROW, STATE, WRITTEN_ACTION, Layout
+from mclog.log.ids import mixed, plain_integers, portable_keys, run_offsets, stable_keys
+from mclog.log.layout import FEATURE, RANK, ROW, STATE, WRITTEN_ACTION, Layout
 from mclog.wording import shown
 
 T = TypeVar("T")
@@ -37,7 +38,7 @@ class Batch:
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
-    @property
+    @remembered
     def steps(self) -> int:
         return self.frame.height
 
@@ -53,8 +54,18 @@ class Batch:
     def lengths(self) -> Ints:
         return np.diff(self.offsets)
 
-    def numbers(self, column: str) -> Floats:
-        return read_only(self.frame[column].to_numpy())
+    @remembered
+    def columns(self) -> dict[str, pl.Series]:
+        return {column.name: column for column in self.frame}
+
+    @remembered
+    def _arrays(self) -> dict[str, NDArray[Any]]:
+        return {}
+
+    def numbers(self, column: str) -> NDArray[Any]:
+        if column not in self._arrays:
+            self._arrays[column] = read_only(self.columns[column].to_numpy())
+        return self._arrays[column]
 
     @remembered
     def reward(self) -> Floats:
@@ -68,7 +79,7 @@ class Batch:
     @remembered
     def sample_weight(self) -> Floats | None:
         """For each episode, how many episodes it stands for."""
-        return self._per_episode("sample_weight").to_numpy() if "sample_weight" in self.frame else None
+        return self._per_episode("sample_weight").to_numpy() if "sample_weight" in self.columns else None
 
     @remembered
     def units(self) -> Ints | None:
@@ -76,7 +87,7 @@ class Batch:
 
         An episode whose unit is unknown is a unit of its own.
         """
-        if "unit" not in self.frame:
+        if "unit" not in self.columns:
             return None
         keys = portable_keys(units := self._per_episode("unit"))
         return np.where(units.is_null().to_numpy(), mixed(self.keys), keys) if units.has_nulls() else keys
@@ -100,8 +111,8 @@ class Batch:
         return self._prefixed(FEATURE).cast({pl.Categorical: pl.String})
 
     def _prefixed(self, prefix: str) -> pl.DataFrame:
-        names = [name for name in self.frame.columns if name.startswith(prefix)]
-        return pl.DataFrame([self.frame[name].alias(name.removeprefix(prefix)) for name in names])
+        chosen = [name for name in self.columns if name.startswith(prefix)]
+        return pl.DataFrame([self.columns[name].alias(name.removeprefix(prefix)) for name in chosen])
 
     @remembered
     def ids(self) -> pl.Series:
@@ -110,7 +121,7 @@ class Batch:
     @remembered
     def keys(self) -> Ints:
         """For each episode, an integer that depends on its id alone."""
-        if (numbers := plain_integers(self.frame["episode"])) is not None:
+        if (numbers := plain_integers(self.columns["episode"])) is not None:
             return numbers.take(self.firsts)
         return stable_keys(self.ids)
 
@@ -134,7 +145,7 @@ class Batch:
 
     @remembered
     def first_steps(self) -> Floats | Ints:
-        return self.frame["step"].to_numpy().take(self.firsts)
+        return self.numbers("step").take(self.firsts)
 
     @remembered
     def unfinished(self) -> Bools:
@@ -173,7 +184,5 @@ class Batch:
 
 def batch_of(frame: pl.DataFrame, layout: Layout) -> Batch:
     """Take each run of rows with one id as an episode."""
-    ids = frame["episode"]
-    boundary = np.ones(len(ids) + 1, bool)
-    boundary[1:-1] = changes(ids)
-    return Batch(frame, np.flatnonzero(boundary), layout)
+    ids = frame.drop_in_place(RANK) if RANK in frame else frame.get_column("episode")
+    return Batch(frame, run_offsets(ids), layout)

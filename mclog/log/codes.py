@@ -87,8 +87,12 @@ class Codes:
         return {**vars(self), "_books": []}
 
 
+def plain_text(column: pl.Series) -> pl.Series:
+    return column.cast(pl.String) if isinstance(column.dtype, pl.Categorical) else column
+
+
 def with_plain_text(frame: pl.DataFrame) -> pl.DataFrame:
-    return pl.DataFrame([c.cast(pl.String) if c.dtype == pl.Categorical else c for c in frame])
+    return pl.DataFrame([plain_text(column) for column in frame])
 
 
 class Recoding(NamedTuple):
@@ -155,4 +159,4 @@ class CodedBatch:
 
     @remembered
     def pairs(self) -> Ints:
-        return self.codes.pairs.encode(self.batch.frame["action"].to_frame(), self.states)
+        return self.codes.pairs.encode(self.batch.columns["action"].to_frame(), self.states)

@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import numpy as np
 import polars as pl
 
-from mclog.compiled import Bools, Ints
+from mclog.compiled import Bools, Floats, Ints, kernel
 from mclog.log.batch import Batch
 from mclog.log.bins import as_lists, is_vector
 from mclog.log.ids import changes
@@ -93,11 +93,11 @@ def order_faults(batch: Batch, closing: Ints) -> Iterator[Fault]:
     The `closing` rows hold no decision, so they may come after an end flag.
     """
     layout, frame = batch.layout, batch.frame
-    rows, repeats = frame[ROW].to_numpy(), []
+    rows, repeats = batch.numbers(ROW), []
     if layout.order == "step":
-        name, steps = layout.roles["step"], frame["step"].to_numpy()
+        name, steps = layout.roles["step"], batch.numbers("step")
         with np.errstate(all="ignore"):
-            wrong = _following(batch, np.diff(steps) != 1)
+            wrong = _following(batch, steps[1:] - steps[:-1] != 1)
             gaps = np.where(steps[wrong] == steps[wrong - 1], 0, steps[wrong] - steps[wrong - 1])
         if len(wrong):
             clocks = [c for clock in NAMES["time"] for c in matching(clock, layout.roles.present)]
@@ -198,8 +198,7 @@ def value_faults(batch: Batch) -> Iterator[Fault]:
     layout, needs = batch.layout, batch.layout.needs
     unchecked: tuple[str, ...] = (KEPT, FEATURE, WRITTEN_ACTION)
     unchecked += (() if needs.states else (STATE,)) + (() if needs.actions else ("action",))
-    for column in batch.frame:
-        name, dtype = column.name, column.dtype
+    for name, column in batch.columns.items():
         if name.startswith(unchecked) or (needs.unchecked_chances and name in layout.chances):
             continue
         if name.startswith(AGREES):
@@ -211,7 +210,7 @@ def value_faults(batch: Batch) -> Iterator[Fault]:
             yield _unused_flag_fault(batch, name)
         elif name in layout.numbers:
             yield from _number_faults(batch, name)
-        elif name != "unit" and (column.has_nulls() or dtype.is_float() or dtype.is_nested()):
+        elif name != "unit" and (column.has_nulls() or column.dtype.is_float() or column.dtype.is_nested()):
             missing = absent_actions(column) if name in ("action", "target_action") else absent(column)
             yield missing_value(batch, name, np.flatnonzero(missing))
         if name in ROLES and ROLES[name].per_episode and len(batch) < batch.steps:
@@ -271,10 +270,18 @@ def missing_value(batch: Batch, name: str, rows: Ints) -> Fault:
     return Fault("missing_value", rule, rows, name, way_out)
 
 
+@kernel
+def _count_within(values: Floats, low: float, high: float) -> int:
+    count = 0
+    for row in range(len(values)):
+        count += (low <= values[row]) & (values[row] <= high)
+    return count
+
+
 def _number_faults(batch: Batch, name: str) -> Iterator[Fault]:
     layout, values = batch.layout, batch.numbers(name)
     source, (low, high, allowed) = layout.source_of(name), layout.numbers[name]
-    if low <= values.min() and values.max() <= high:
+    if _count_within(values, float(low), float(high)) == len(values):
         return
     yield missing_value(batch, name, np.flatnonzero(np.isnan(values)))
     if not len(rows := np.flatnonzero((values < low) | (values > high))):

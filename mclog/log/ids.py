@@ -10,11 +10,13 @@ from numpy.typing import NDArray
 from mclog.compiled import Bools, Ints, kernel, read_only, unsigned
 from mclog.log.layout import FILE_NUMBER
 
+_FIT_INT64 = pl.Int64, pl.Int32, pl.Int16, pl.Int8, pl.UInt32, pl.UInt16, pl.UInt8
+
 
 def plain_integers(column: pl.Series) -> Ints | None:
     """Whole numbers with no null as an array, and None for anything else."""
     dtype = column.dtype
-    if not dtype.is_integer() or dtype in (pl.UInt64, pl.Int128, pl.UInt128) or column.has_nulls():
+    if not isinstance(dtype, _FIT_INT64) or column.has_nulls():
         return None
     return read_only(column.to_numpy().astype(np.int64, copy=False))
 
@@ -24,6 +26,25 @@ def changes(ids: pl.Series) -> Bools:
     if (numbers := plain_integers(ids)) is not None:
         return numbers[1:] != numbers[:-1]
     return ids[1:].ne_missing(ids[:-1]).to_numpy()
+
+
+@kernel
+def _find_runs(keys: Ints, offsets: Ints) -> int:
+    runs = 1
+    for row in range(1, len(keys)):
+        offsets[unsigned(runs)] = row
+        runs += keys[unsigned(row)] != keys[unsigned(row - 1)]
+    return runs
+
+
+def run_offsets(ids: pl.Series) -> Ints:
+    """Where each run of rows with one id starts, and where the last ends."""
+    if (keys := plain_integers(ids)) is None:
+        return np.flatnonzero(np.concatenate(([True], changes(ids), [True])))
+    offsets = np.empty(len(keys) + 1, np.int64)
+    runs = _find_runs(keys, offsets)
+    offsets[0], offsets[runs] = 0, len(keys)
+    return offsets[: runs + 1]
 
 
 def mixed(keys: Ints) -> Ints:

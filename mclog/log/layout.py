@@ -17,6 +17,7 @@ from mclog.options import Reading
 
 # A batch's column is named after its role, or has one of these names and prefixes.
 ROW = "row"  # counts rows through all files, from 0
+RANK = "id rank"  # of text ids that were sorted, which tells episodes apart more quickly than they do
 STATE = "state:"
 FEATURE = "feature:"
 REWARD = "reward:"  # each reward but the first
@@ -179,7 +180,7 @@ class Layout:
 
     def features(self, raw: pl.DataFrame) -> pl.DataFrame:
         """The state's columns, before any bins."""
-        states = flat_states([raw[name] for name in self.roles.columns.get("state", ())])
+        states = flat_states([raw.get_column(name) for name in self.roles.columns.get("state", ())])
         if self.roles.fields and states.width:
             states = pl.DataFrame({name: states[name] for name in self._named_fields(states.columns)})
         return states
@@ -196,11 +197,11 @@ class Layout:
         columns = [pl.Series(ROW, rows), self.ids(raw, rows, first_episode)]
         for name, number in self.roles.constants.items():
             raw = raw.hstack([pl.Series(name, np.full(raw.height, number))])
-        plain = {name: raw[source] for name, source in self.sources.items()}
+        plain = {name: raw.get_column(source) for name, source in self.sources.items()}
         if "step" in plain:
             plain["step"] = _as_steps(plain["step"])
         plain |= self._flags(plain)
-        columns += [column.alias(name) for name, column in plain.items()]
+        columns += [column if column.name == name else column.alias(name) for name, column in plain.items()]
         columns += [column.alias(STATE + column.name) for column in self.states(raw)]
         if self.needs.features:
             columns += [column.alias(FEATURE + column.name) for column in self.features(raw)]
@@ -268,7 +269,7 @@ def flat_states(columns: Sequence[pl.Series]) -> pl.DataFrame:
     names = [path[-1] if short.count(path[-1]) == 1 else ".".join(path) for path in leaves]
     own = set(names)
     return pl.DataFrame(
-        leaf.alias(state_name(name, own)) for name, leaf in zip(names, leaves.values(), strict=True)
+        [leaf.alias(state_name(name, own)) for name, leaf in zip(names, leaves.values(), strict=True)]
     )
 
 

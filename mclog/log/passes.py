@@ -28,7 +28,7 @@ BUCKET_ROWS, SAMPLES_A_BUCKET = 1_000_000, 200
 BATCH_ROWS = 250_000
 # An episode is held in memory whole, so this limit is enforced before any pass.
 MOST_STEPS = 50_000_000
-_SUSPECTS_A_TASK = 4
+_IDS_A_TASK, _SUSPECTS_A_TASK = 4_000, 4
 
 
 class Piece(NamedTuple):
@@ -175,7 +175,8 @@ def _take_bucket(
 
 
 def _deal_keys(count: int, keys: Ints) -> dict[int, list[pl.DataFrame]]:
-    buckets = grouped(pl.DataFrame({"key": keys}), mixed(keys) % count, count) if len(keys) else []
+    frame = pl.DataFrame({"key": keys})
+    buckets = grouped(frame, mixed(keys) % count, count) if len(keys) and count > 1 else [frame]
     return {bucket: [frame] for bucket, frame in enumerate(buckets) if frame.height}
 
 
@@ -226,6 +227,7 @@ def refuse_long_episodes(layout: Layout, pieces: Sequence[Piece], workers: Worke
 def _commonest(layout: Layout, task: Task) -> dict[tuple[int, str], int]:
     """The commonest ids of a task's first frame, as (key, name), with their likely rows in the whole task."""
     ids = next(ids_of(layout, task))
+    ids = ids.sample(min(len(ids), _IDS_A_TASK), seed=0)
     scale = sum(piece.part.rows for piece in task) / len(ids)
     top = ids.value_counts(sort=True, name="rows").head(_SUSPECTS_A_TASK)
     found = zip(stable_keys(top["episode"]).tolist(), top["episode"].to_list(), top["rows"], strict=True)

@@ -39,7 +39,7 @@ def reshaped(batch: Batch, closing: Ints, record: Record) -> Batch:
     plain = [
         _of_logged_action(batch, name, record)
         for name in layout.chances
-        if batch.frame[name].dtype == pl.List
+        if isinstance(batch.columns[name].dtype, pl.List)
     ]
     if layout.roles.given_as.get("reward") == "cost":
         plain.append(pl.Series("reward", 0.0 - batch.reward))
@@ -56,7 +56,7 @@ def reshaped(batch: Batch, closing: Ints, record: Record) -> Batch:
 
 def closing_rows(batch: Batch) -> Ints:
     """Last rows that only show the state in which an episode ended."""
-    frame, layout = batch.frame, batch.layout
+    frame, layout = batch.columns, batch.layout
     if layout.reading.get("reward_row") == "next":
         closes = np.ones(len(batch), bool)
     elif layout.roles.closing_flag:
@@ -159,10 +159,10 @@ def _respelled_labels(batch: Batch) -> list[pl.Series]:
     """The columns of labels that change when labels that look alike become one."""
     segments = [EXTRA + name for name in batch.layout.needs.labels]
     changed = []
-    for column in batch.frame:
-        is_label = column.name.startswith(STATE) or column.name in ("action", *segments)
+    for name, column in batch.columns.items():
+        is_label = name.startswith(STATE) or name in ("action", *segments)
         if is_label and (labels := canonical(column)) is not column:
-            changed += [labels, column.alias(WRITTEN_ACTION)] if column.name == "action" else [labels]
+            changed += [labels, column.alias(WRITTEN_ACTION)] if name == "action" else [labels]
     return changed
 
 

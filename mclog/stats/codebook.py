@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mclog.compiled import Ints, kernel, read_only, subroutine, unsigned
+from mclog.stats.growth import grown
 
 # `code` counts from 1 here, so that a zeroed place is free.
 _SLOT = np.dtype([("value", np.int64), ("parent", np.int32), ("code", np.int32)])
@@ -13,7 +14,8 @@ _Slots = NDArray[np.void]
 _Grid = NDArray[np.int32]
 # Uncompiled, only numpy's integers wrap around as compiled ones do.
 _Word = np.int64 | Any
-_MOST_PLACES = 1 << 22
+# A grid starts with at most so many places. One that is narrow has room for any parent, as it grows.
+_MOST_PLACES, _NARROW = 1 << 23, 16
 
 
 @subroutine
@@ -62,8 +64,9 @@ def _move(slots: _Slots, larger: _Slots) -> None:
 
 def _grid_for(parents: Ints, values: Ints) -> _Grid:
     """Room for keys a few times larger than these, if they are small."""
-    height, width = 4 * int(parents.max()) + 4 if len(parents) else 1, 2 * max(int(values.max()), 0) + 2
-    fits = height * width <= min(_MOST_PLACES, 256 * len(values))
+    height, width = int(parents.max(initial=0)) + 1, 2 * max(int(values.max()), 0) + 2
+    height *= 4 if len(parents) and width > _NARROW else 1
+    fits = width <= _NARROW or height * width <= min(_MOST_PLACES, 256 * len(values))
     return np.zeros((height, width) if fits else (0, 0), np.int32)
 
 
@@ -78,6 +81,8 @@ class Codebook:
         """The codes, and the row at which each new one first appears. `parents` may be empty."""
         if len(values) and not self.count:
             self.grid = _grid_for(parents, values)
+        if 0 < self.grid.shape[1] <= _NARROW:
+            self.grid = grown(self.grid, int(parents.max(initial=0)) + 1)
         values = read_only(values)
         codes, firsts = np.empty(len(values), np.int64), np.empty(len(values), np.int64)
         start = new = 0

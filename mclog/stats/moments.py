@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mclog.compiled import Floats, Ints, kernel, prefetch, record_kernel, subroutine, unsigned
+from mclog.compiled import Bools, Floats, Ints, kernel, prefetch, record_kernel, subroutine, unsigned
 from mclog.stats.growth import grown
-from mclog.stats.weights import FAR, Scaled, scaled, unscaled
+from mclog.stats.weights import FAR, Scaled, first_rows, scaled, unscaled
 
 # With d = G − centre: `d` is Σd, `w` is Σw, `wwd` is Σw²d, and so on. `top` is the largest |w|.
 _SUMS = ("visits", "top", "centre", "low", "high", "d", "w", "ww", "wd", "wwd", "wwdd")
@@ -54,9 +54,14 @@ def _recentre(cell: Cell, centre: float) -> None:
 
 
 @subroutine
-def _add(cell: Cell, w: float, scale: int, g: float) -> None:
+def _make_room(cell: Cell, w: float, scale: int, g: float) -> float:
+    """Fit the cell to a sample that sets a record, and give the sample's weight in the cell's units."""
     if cell["visits"] == 0:
         cell["centre"] = cell["low"] = cell["high"] = g
+    elif g < cell["low"]:
+        cell["low"] = g
+    elif g > cell["high"]:
+        cell["high"] = g
     if scale != cell["scale"] and w != 0:
         if scale > cell["scale"] or cell["top"] == 0:
             _rescale(cell, scale)
@@ -65,11 +70,17 @@ def _add(cell: Cell, w: float, scale: int, g: float) -> None:
     if abs(w) > cell["top"]:
         cell["top"] = abs(w)
         _recentre(cell, g)
+    return w
+
+
+@subroutine
+def _add(cell: Cell, w: float, scale: int, g: float) -> None:
+    is_usual = cell["low"] <= g <= cell["high"] and abs(w) <= cell["top"] and scale == cell["scale"]
+    if not (is_usual and cell["visits"] > 0):
+        w = _make_room(cell, w, scale, g)
     d = g - cell["centre"]
     wd = w * d
     cell["visits"] += 1
-    cell["low"] = min(cell["low"], g)
-    cell["high"] = max(cell["high"], g)
     cell["d"] += d
     cell["w"] += w
     cell["ww"] += w * w
@@ -87,17 +98,23 @@ def _add_samples(cells: WeightedMoments, codes: Ints, returns: Floats, w: Floats
 
 @record_kernel
 def _add_first_visits(
-    cells: WeightedMoments, codes: Ints, offsets: Ints, earlier: int, returns: Floats, w: Floats, scale: Ints
+    cells: WeightedMoments,
+    codes: Ints,
+    is_first: Bools,
+    episode: int,
+    returns: Floats,
+    w: Floats,
+    scale: Ints,
 ) -> None:
-    episode, prefetched = 0, len(codes) - AHEAD if len(cells) > CACHED_CELLS else 0
+    prefetched = len(codes) - AHEAD if len(cells) > CACHED_CELLS else 0
     for row in range(len(returns)):
         if row < prefetched:
             prefetch(cells, codes[unsigned(row + AHEAD)])
         t = unsigned(row)
-        episode += row == offsets[unsigned(episode)]
+        episode += is_first[t]
         cell = cells[unsigned(codes[t])]
-        if cell["episode"] != earlier + episode:
-            cell["episode"] = earlier + episode
+        if cell["episode"] != episode:
+            cell["episode"] = episode
             _add(cell, w[t] if len(w) else 1.0, scale[t] if len(scale) else 0, returns[t])
 
 
@@ -115,7 +132,7 @@ def add_first_visits(
     cells: WeightedMoments, codes: Ints, offsets: Ints, earlier: int, returns: Floats, weights: Scaled
 ) -> None:
     """Add each cell's first sample in each episode. `earlier` episodes have been added to these cells."""
-    _add_first_visits(cells, codes, offsets, earlier, returns, *weights)
+    _add_first_visits(cells, codes, first_rows(offsets), earlier, returns, *weights)
 
 
 @kernel
@@ -149,11 +166,12 @@ def add_episode_totals(
 
 
 @kernel
-def merge_cells(cells: WeightedMoments, codes: Ints, others: WeightedMoments) -> None:
-    """Add others[i] to cells[codes[i]], as if its samples had been added there."""
-    spare = np.zeros(1, cells.dtype)
-    for i in range(min(len(codes), len(others))):
-        prefetch(cells, codes[min(i + AHEAD, len(codes) - 1)])
+def _merge_cells(
+    cells: WeightedMoments, codes: Ints, others: WeightedMoments, spare: WeightedMoments
+) -> None:
+    for i in range(len(codes)):
+        if i + AHEAD < len(codes):
+            prefetch(cells, codes[i + AHEAD])
         if others[i]["visits"] == 0:
             continue
         spare[0] = others[i]
@@ -179,6 +197,11 @@ def merge_cells(cells: WeightedMoments, codes: Ints, others: WeightedMoments) ->
         cell["wd"] += other["wd"]
         cell["wwd"] += other["wwd"]
         cell["wwdd"] += other["wwdd"]
+
+
+def merge_cells(cells: WeightedMoments, codes: Ints, others: WeightedMoments) -> None:
+    """Add others[i] to cells[codes[i]], as if its samples had been added there."""
+    _merge_cells(cells, codes[: len(others)], others, empty_cells(1))
 
 
 def merged(cells: WeightedMoments, codes: Ints, others: WeightedMoments) -> WeightedMoments:

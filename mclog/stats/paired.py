@@ -41,7 +41,7 @@ BEHAVIOR = -1
 _COUNT, _MASS, _RETURN, _SHARED = range(4)
 # With many targets, the columns are made for part of a batch at a time.
 _MOST_NUMBERS = 8_000_000
-_ONE_SEGMENT = np.empty(0, np.int64)
+_ONE_SEGMENT, _FIRST = np.empty(0, np.int64), np.zeros(1, np.int64)
 # Weights beyond this are refuted, and only need to stay finite.
 _HUGE = 1e100
 # Fewer episodes are too few to fit a baseline, or for one of them to be called an outlier.
@@ -128,38 +128,43 @@ class PairedSums:
 
     @np.errstate(all="ignore")
     def _add(self, logged: LoggedEpisodes, targets: Sequence[WeighedEpisodes], segments: Ints | None) -> None:
-        part = type(self)(self.targets, baseline=self.baseline, unit_groups=self.unit_groups)
-        present, local = np.zeros(1, np.int64), None
-        if segments is not None:
-            seen = np.bincount(segments) > 0
-            present, local = np.flatnonzero(seen), (seen.cumsum() - 1)[segments]
-        part._make_room(len(present))
-        columns = part._columns(logged, targets, local, len(present))
-        used = len(columns)
-        if local is None:
-            part.products[0, :used, :used] = columns @ columns.T
+        mass = np.ones(logged.totals.shape[1]) if logged.sample_weight is None else logged.sample_weight
+        if segments is None:
+            self._add_totals(_FIRST, np.append(logged.totals @ mass, mass.sum()))
         else:
-            _add_products(part.products, local, columns)
-        self.merge(part, present)
+            totals = np.array([np.bincount(segments, row * mass) for row in (*logged.totals, 1)], float).T
+            self._make_room(len(totals))
+            present = np.flatnonzero(totals[:, -1])
+            self._add_totals(present, totals[present])
+        line = self.line()
+        columns = self._columns(logged, mass, targets, segments, line)
+        if segments is None:
+            self.products[0, : len(columns), : len(columns)] += columns @ columns.T
+        else:
+            _add_products(self.products, segments, columns)
         if logged.groups is not None:
             self.units = self.units or UnitSums(self.width, self.unit_groups)
-            self._move(columns, -part.line()[:, 0 if local is None else local])
+            self._move(columns, -line[:, 0 if segments is None else segments])
             self.units.add(logged.groups % self.unit_groups, columns, segments)
 
+    def _add_totals(self, segments: Ints, totals: Floats) -> None:
+        """They change the line, so the products move with it."""
+        before = self.line(segments)
+        self.totals[segments] += totals
+        self.products[segments] = self._moved(self.products[segments], self.line(segments) - before)
+
     def _columns(
-        self, logged: LoggedEpisodes, targets: Sequence[WeighedEpisodes], segments: Ints | None, count: int
+        self,
+        logged: LoggedEpisodes,
+        mass: Floats,
+        targets: Sequence[WeighedEpisodes],
+        segments: Ints | None,
+        line: Floats,
     ) -> Floats:
-        """Fill all but the products, for one batch. Episodes of one step need no third block."""
-        totals, given = logged.totals, logged.sample_weight
-        blocks = 3 if totals[1].max() > 1 else 2
-        columns = np.empty((_SHARED + blocks * self.targets, totals.shape[1]))
-        columns[_COUNT], columns[_MASS] = 1.0, 1.0 if given is None else given
-        mass, returns = columns[_MASS], totals[0]
-        if segments is None:
-            self.totals[0] = *(totals @ mass), mass.sum()
-        else:
-            self.totals[:count] = np.transpose([np.bincount(segments, row * mass) for row in (*totals, 1)])
-        line = self.line()
+        """The episodes' numbers, as the cells and the peaks are filled. One step needs no third block."""
+        totals, given, returns = logged.totals, logged.sample_weight, logged.totals[0]
+        columns = np.empty((_SHARED + (3 if totals[1].max() > 1 else 2) * self.targets, len(mass)))
+        columns[_COUNT], columns[_MASS] = 1.0, mass
         columns[_RETURN] = mass * (returns - line[0, 0 if segments is None else segments])
         add_samples(self.cells[BEHAVIOR], segments, returns, times(UNWEIGHTED, given))
         if given is not None:
@@ -172,7 +177,7 @@ class PairedSums:
                 _ONE_SEGMENT if segments is None else segments,
                 line * self.baseline,
                 totals,
-                mass,
+                columns[_MASS],
                 (weights.floats(), estimates, per_step),
             )
         return columns
@@ -180,18 +185,12 @@ class PairedSums:
     @np.errstate(all="ignore")
     def merge(self, other: Self, segments: Ints | None = None) -> None:
         """Add the other's segment i to `segments[i]`, and move both to the line of the two together."""
-        segments = np.zeros(1, np.int64) if segments is None else segments
+        segments = _FIRST if segments is None else segments
         self._make_room(int(segments.max(initial=0)) + 1)
         theirs = slice(len(segments))
-        parts = (
-            (self.products[segments], self.line(segments)),
-            (other.products[theirs].copy(), other.line(theirs)),
-        )
-        self.totals[segments] += other.totals[theirs]
-        for products, line in parts:
-            for axes in ((1, 2, 0), (2, 1, 0)):
-                self._move(products.transpose(axes), self.line(segments) - line)
-        self.products[segments] = parts[0][0] + parts[1][0]
+        self._add_totals(segments, other.totals[theirs])
+        change = self.line(segments) - other.line(theirs)
+        self.products[segments] += self._moved(other.products[theirs].copy(), change)
         self.peaks[segments] = np.maximum(self.peaks[segments], other.peaks[theirs])
         self.cells = {
             policy: merged(cells, segments, other.cells[policy]) for policy, cells in self.cells.items()
@@ -227,8 +226,13 @@ class PairedSums:
         """Add `change` to a and b. The episodes' numbers run along the first axis."""
         numbers[_RETURN] -= change[0] * numbers[_MASS]
         if self.baseline and self.targets:
-            x, gaps, *timed = np.split(numbers[_SHARED:], (len(numbers) - _SHARED) // self.targets)
-            x += (change[1] * timed[0] if timed else 0) - change[0] * gaps
+            x, gaps, timed = (numbers[_SHARED + n * self.targets :][: self.targets] for n in range(3))
+            x += (change[1] * timed if len(timed) else 0) - change[0] * gaps
+
+    def _moved(self, products: Floats, change: Floats) -> Floats:
+        for axes in ((1, 2, 0), (2, 1, 0)):
+            self._move(products.transpose(axes), change)
+        return products
 
 
 class Support(NamedTuple):

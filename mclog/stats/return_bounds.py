@@ -6,7 +6,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from mclog.compiled import Bools, Floats, Ints
+from mclog.compiled import Bools, Floats, Ints, kernel, unsigned
+from mclog.stats.weights import first_rows
 
 # So many extreme returns are kept on each side.
 _TAIL = 2_048
@@ -55,16 +56,15 @@ class ReturnBounds(NamedTuple):
 UNBOUNDED = ReturnBounds(-math.inf, math.inf)
 
 
-def _extremes(reward: Floats, lasts: Ints) -> tuple[float, float, float, float]:
-    """The least and the greatest reward before an episode's last step, and on it."""
-    finals, others = reward.take(lasts), reward.copy()
-    others[lasts] = np.nan
-    return (
-        np.fmin.reduce(others, initial=np.inf),
-        np.fmax.reduce(others, initial=-np.inf),
-        finals.min(),
-        finals.max(),
-    )
+@kernel
+def _running_extremes(reward: Floats, is_first: Bools) -> tuple[float, float]:
+    """The least and the greatest reward before an episode's last step."""
+    low, high = np.inf, -np.inf
+    for row in range(1, len(reward)):
+        before, counts = reward[unsigned(row - 1)], not is_first[row]
+        if counts & ((before < low) | (before > high)):
+            low, high = min(low, before), max(high, before)
+    return low, high
 
 
 def _horizon(gamma: float, steps: float) -> float:
@@ -89,10 +89,12 @@ class RewardExtremes:
 
     def add(self, reward: Floats, offsets: Ints, truncated: Bools) -> None:
         lengths = offsets[1:] - offsets[:-1]
-        low, high, final_low, final_high = map(float, _extremes(reward, offsets[1:] - 1))
+        finals = reward.take(offsets[1:] - 1)
+        low, high = _running_extremes(reward, first_rows(offsets))
+        ends = float(low), float(high), float(finals.min()), float(finals.max())
         cut = int(np.count_nonzero(truncated))
         sizes = int(lengths.min()), int(lengths.max()), int(lengths[truncated].max(initial=0))
-        self.merge(type(self)(len(lengths), len(reward), low, high, final_low, final_high, *sizes, cut))
+        self.merge(type(self)(len(lengths), len(reward), *ends, *sizes, cut))
 
     def merge(self, other: Self) -> None:
         self.episodes += other.episodes

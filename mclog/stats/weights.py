@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mclog.compiled import Floats, Ints, kernel, subroutine, unsigned
+from mclog.compiled import Bools, Floats, Ints, kernel, subroutine, unsigned
 
 # A mantissa stays within these, so that its square times a squared return is still a float.
 SMALLEST, LARGEST = 2.0**-300, 2.0**300
@@ -68,16 +68,19 @@ def _plus(mantissa: float, scale: int, term: float) -> tuple[float, int]:
     return np.ldexp(mantissa, np.int32(min(max(scale, -FAR), 0))) + term, 0
 
 
-# These loops run over rows, with none over episodes inside: its end would be mispredicted each time.
+def first_rows(offsets: Ints) -> Bools:
+    """True on each episode's first row.
+
+    With it, a loop over rows needs none over episodes inside, whose end would be mispredicted each time.
+    """
+    is_first = np.zeros(offsets[-1], bool)
+    is_first[offsets[:-1]] = True
+    return is_first
 
 
 @kernel
-def returns_and_totals(reward: Floats, offsets: Ints, gamma: float) -> tuple[Floats, Floats]:
-    """Gₜ = Rₜ₊₁ + γ Gₜ₊₁ for each row, and five rows of totals by episode.
-
-    Those are G₀, its length, Σₜ γᵗ, Σₜ γᵗ Gₜ, and Σₜ hₜ, where hₜ = Σₖ γᵏ over k < t.
-    """
-    returns, totals, episode = np.empty(len(reward)), np.empty((5, len(offsets) - 1)), len(offsets) - 2
+def _sum_returns(reward: Floats, is_first: Bools, gamma: float, returns: Floats, totals: Floats) -> None:
+    episode = totals.shape[1] - 1
     g = steps = horizon = to_go = elapsed = 0.0
     for row in range(len(reward) - 1, -1, -1):
         t, e = unsigned(row), unsigned(episode)
@@ -86,10 +89,19 @@ def returns_and_totals(reward: Floats, offsets: Ints, gamma: float) -> tuple[Flo
         totals[1, e] = steps = steps + 1
         totals[2, e] = horizon = 1 + horizon
         totals[3, e] = to_go = g + to_go
-        more = row != offsets[e]
+        more = not is_first[t]
         carried, episode = gamma * more, episode - (not more)
         g, horizon, to_go, elapsed = carried * g, carried * horizon, carried * to_go, carried * elapsed
         steps *= more
+
+
+def returns_and_totals(reward: Floats, offsets: Ints, gamma: float) -> tuple[Floats, Floats]:
+    """Gₜ = Rₜ₊₁ + γ Gₜ₊₁ for each row, and five rows of totals by episode.
+
+    Those are G₀, its length, Σₜ γᵗ, Σₜ γᵗ Gₜ, and Σₜ hₜ, where hₜ = Σₖ γᵏ over k < t.
+    """
+    returns, totals = np.empty(len(reward)), np.empty((5, len(offsets) - 1))
+    _sum_returns(reward, first_rows(offsets), gamma, returns, totals)
     return returns, totals
 
 
@@ -112,21 +124,21 @@ class Weighed(NamedTuple):
 
 @kernel
 def _weigh_plainly(
-    reward: Floats, ratios: Floats, offsets: Ints, gamma: float, own: Floats, after: Floats, sums: Floats
+    reward: Floats, ratios: Floats, is_first: Bools, gamma: float, own: Floats, after: Floats, sums: Floats
 ) -> bool:
     """Fill the last three, in plain floats. Gives up if a weight needs a scale."""
-    episode, w, h, d = len(offsets) - 2, 1.0, 0.0, 0.0
+    episode, more, w, h, d = sums.shape[1] - 1, 0.0, 1.0, 0.0, 0.0
     for row in range(len(reward) - 1, -1, -1):
         t, e = unsigned(row), unsigned(episode)
-        after[t] = w
-        own[t] = w = w * ratios[t]
-        sums[0, e] = h = ratios[t] * (reward[t] + h)
-        sums[1, e] = d = ratios[t] * (1 + d)
-        if (w > LARGEST) | (d > LARGEST) | ((w < SMALLEST) & (after[t] != 0) & (ratios[t] != 0)):
+        ratio = ratios[t]
+        carried = ratio * gamma * more
+        after[t] = later = w * more + (1 - more)
+        own[t] = w = w * (ratio * more) + ratio * (1 - more)
+        sums[0, e] = h = ratio * reward[t] + carried * h
+        sums[1, e] = d = ratio + carried * d
+        if (w > LARGEST) | (d > LARGEST) | ((w < SMALLEST) & (later != 0) & (ratio != 0)):
             return False
-        more = row != offsets[e]
-        carried, episode = gamma * more, episode - (not more)
-        w, h, d = w * more + (not more), carried * h, carried * d
+        more, episode = 1.0 - is_first[t], episode - is_first[t]
     return True
 
 
@@ -152,7 +164,7 @@ def _weigh(
 
 def weigh(reward: Floats, ratios: Scaled, offsets: Ints, gamma: float) -> Weighed:
     plain = np.empty(len(reward)), np.empty(len(reward)), np.empty((2, len(offsets) - 1))
-    if not len(ratios.scale) and _weigh_plainly(reward, ratios.mantissa, offsets, gamma, *plain):
+    if not len(ratios.scale) and _weigh_plainly(reward, ratios.mantissa, first_rows(offsets), gamma, *plain):
         return Weighed(scaled(plain[0]), scaled(plain[1]), *plain[2])
     own, after, sums = (Scaled(mantissa, np.empty(mantissa.shape, np.int64)) for mantissa in plain)
     _weigh(reward, ratios, offsets, gamma, own, after, sums)

@@ -9,7 +9,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from mclog.io.dtypes import arrow_categories, arrow_types, from_arrow
+from mclog.io.dtypes import arrow_categories, arrow_types, from_arrow, series_from_arrow
 from mclog.io.files import File
 from mclog.io.parts import FRAME_ROWS, Kind, StoredPiece, decoding
 
@@ -25,14 +25,15 @@ class _RowGroups:
     rows: int
     footer: pq.FileMetaData | None
 
-    def batches(self, columns: list[str], coded: list[str]) -> Iterator[pa.RecordBatch]:
+    def batches(self, columns: list[str], texts: Mapping[str, pl.DataType]) -> Iterator[pa.RecordBatch]:
+        """Those of `texts` that repeat their values come as dictionaries."""
         rows = 0
         with decoding(self.file.name, "Parquet"), self.file.open() as handle:
-            footer = self.footer or (pq.read_metadata(handle) if coded else None)
+            footer = self.footer or (pq.read_metadata(handle) if texts else None)
             reader = pq.ParquetFile(
                 handle,
                 metadata=footer,
-                read_dictionary=[name for name in coded if not self._is_delta(footer, name)],
+                read_dictionary=[n for n in texts if self._has_dictionary(footer, n, texts[n] == pl.String)],
                 pre_buffer=False,
                 # Unbuffered, a row group's column is read whole, however large it is.
                 buffer_size=1 << 20 if self.rows > 4 * FRAME_ROWS else 0,
@@ -46,11 +47,13 @@ class _RowGroups:
             if rows != self.rows:
                 raise ValueError(f"row groups of {self.rows:,} rows hold {rows:,}")
 
-    def _is_delta(self, footer: pq.FileMetaData, name: str) -> bool:
-        """pyarrow cannot read text in the DELTA encodings as a dictionary."""
+    def _has_dictionary(self, footer: pq.FileMetaData, name: str, are_ids: bool) -> bool:
+        """pyarrow reads none from a DELTA encoding. Ids that take many bytes a row hardly repeat."""
         places = [place for place, leaf in enumerate(footer.schema.names) if leaf == name]
-        chunks = (footer.row_group(number).column(place) for number in self.numbers for place in places)
-        return any(encoding.startswith("DELTA") for chunk in chunks for encoding in chunk.encodings)
+        chunks = [footer.row_group(number).column(place) for number in self.numbers for place in places]
+        if are_ids and sum(chunk.total_uncompressed_size for chunk in chunks) > 16 * self.rows:
+            return False
+        return not any(encoding.startswith("DELTA") for chunk in chunks for encoding in chunk.encodings)
 
     def __getstate__(self) -> dict[str, object]:
         # The footer describes the whole file, and a worker can read it there.
@@ -74,10 +77,10 @@ class ParquetTable:
     def pieces(self, kinds: Mapping[str, Kind]) -> list[StoredPiece]:
         with decoding(self.name, "Parquet"):
             schema = arrow_types(pa.schema(map(self.schema.field, kinds)), self.name)
-        # Parquet's dictionary serves as ready-made codes, which saves hashing each row's text.
-        coded = [name for name in kinds if kinds[name] == "label" and schema[name] == pl.String]
-        schema |= dict.fromkeys(coded, pl.Categorical())
-        return [StoredPiece(_ParquetPart(groups, list(kinds), coded), schema) for groups in self.parts]
+        texts = [name for name in kinds if kinds[name] in ("label", "id") and schema[name] == pl.String]
+        schema |= {name: pl.Categorical() for name in texts if kinds[name] == "label"}
+        types = {name: schema[name] for name in texts}
+        return [StoredPiece(_ParquetPart(groups, list(kinds), types), schema) for groups in self.parts]
 
 
 def open_parquet(file: File) -> ParquetTable:
@@ -127,7 +130,7 @@ def _runs(sized: Iterable[tuple[T, int]]) -> Iterator[tuple[list[T], int]]:
 class _ParquetPart:
     groups: list[_RowGroups]
     columns: list[str]
-    coded: list[str]
+    texts: dict[str, pl.DataType]  # the columns of labels and ids that are text, and their types
 
     @property
     def rows(self) -> int:
@@ -135,12 +138,26 @@ class _ParquetPart:
 
     def frames(self, columns: Sequence[str] | None = None) -> Iterator[pl.DataFrame]:
         names = list(self.columns if columns is None else columns)
-        coded = [name for name in self.coded if name in names]
+        texts = {name: dtype for name, dtype in self.texts.items() if name in names}
         # The dictionaries of small files are not worth merging.
-        dictionaries = [] if self.groups[1:] else coded
         batches: Iterable[pa.RecordBatch | pa.Table]
-        batches = (batch for groups in self.groups for batch in groups.batches(names, dictionaries))
-        if self.rows <= FRAME_ROWS:
+        batches = (
+            b for groups in self.groups for b in groups.batches(names, {} if self.groups[1:] else texts)
+        )
+        if self.rows <= FRAME_ROWS and len(batches := list(batches)) > 1:
             batches = [pa.Table.from_batches(batches).combine_chunks()]
-        for frame in map(from_arrow, batches):
-            yield pl.DataFrame({n: frame[n].cast(pl.Categorical) if n in coded else frame[n] for n in names})
+        for batch in batches:
+            frame = from_arrow(batch.select([name for name in names if name not in texts]))
+            if texts:
+                frame = pl.DataFrame(
+                    [_text(batch[n], texts[n]).alias(n) if n in texts else frame[n] for n in names]
+                )
+            yield frame
+
+
+def _text(cells: pa.Array | pa.ChunkedArray, dtype: pl.DataType) -> pl.Series:
+    """With Parquet's dictionary, each distinct text is copied, checked and hashed only once."""
+    cells = cells.chunk(0) if isinstance(cells, pa.ChunkedArray) and cells.num_chunks == 1 else cells
+    if isinstance(cells, pa.DictionaryArray):
+        return series_from_arrow(cells.dictionary).cast(dtype).gather(series_from_arrow(cells.indices))
+    return series_from_arrow(cells).cast(dtype)

@@ -1,5 +1,6 @@
 """Frames put aside for later: in memory while they are few, then on disk."""
 
+import os
 import tempfile
 import threading
 import weakref
@@ -7,11 +8,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import BinaryIO, Self
 
 import polars as pl
 
 from mclog.errors import MclogError
+from mclog.io.dtypes import conformed
 from mclog.io.parts import FramePart, Kind, Part, StoredPiece, regrouped
 
 # The first finalizer fixes when all run at exit. Made now, it keeps temporary folders until the program's own
@@ -37,18 +39,22 @@ class Spill:
                 self._room -= size
                 return FramePart(frame)
         # Narrow integers save about as much room as compression would, in a tenth of the time.
-        narrow = {c.name: c.shrink_dtype() if c.dtype == pl.Int64 else c for c in frame}
-        with _temporary_space(), self._lock:
+        narrow = [c.shrink_dtype() if isinstance(c.dtype, pl.Int64) else c for c in frame]
+        with _temporary_space(), self._own_file() as file:
+            start = file.tell()
+            pl.DataFrame(narrow).write_ipc_stream(file)
+            size = file.seek(0, os.SEEK_END) - start
+        return _SpilledPart(Path(file.name), start, size, frame.height, frame.schema)
+
+    def _own_file(self) -> BinaryIO:
+        """Each thread appends to a file of its own."""
+        with self._lock:
             if self._closed:  # a task may outlive Ctrl-C, and nobody would remove its folder
                 raise ValueError("the spill is closed")
             self._folder = self._folder or tempfile.TemporaryDirectory(
                 prefix="mclog-", ignore_cleanup_errors=True
             )
-            with (path := Path(self._folder.name, "frames")).open("ab") as file:
-                start = file.tell()
-                pl.DataFrame(narrow).write_ipc_stream(file)
-            size = path.stat().st_size - start
-        return _SpilledPart(path, start, size, frame.height, frame.schema)
+            return Path(self._folder.name, f"frames-{threading.get_ident()}").open("ab")
 
     def stage(self, frames: Iterable[pl.DataFrame], untyped: bool = False) -> list[StoredPiece]:
         """Keep all of a stream of frames. `untyped` says that they were parsed from text."""
@@ -101,9 +107,9 @@ class _SpilledPart:
         with _temporary_space(), self.path.open("rb") as file:
             file.seek(self.start)
             packed = file.read(self.size)
-        names = columns or list(self.schema)
-        stored = pl.read_ipc_stream(packed, columns=sorted(map(list(self.schema).index, names)))
-        yield pl.DataFrame({name: stored[name].cast(self.schema[name]) for name in names})
+        places = sorted(map(list(self.schema).index, columns)) if columns else None
+        stored = pl.read_ipc_stream(packed, columns=places)
+        yield pl.DataFrame([conformed(stored.get_column(n), self.schema[n]) for n in columns or self.schema])
 
     def __reduce__(self) -> tuple[type[FramePart], tuple[pl.DataFrame]]:
         # Another machine cannot see this one's temporary folder.

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from mclog.compiled import Ints, kernel, unsigned
 from mclog.log.ids import plain_integers
+from mclog.log.layout import RANK
 
 # As polars numbers rows.
 Rows = NDArray[np.uint32]
@@ -165,4 +166,8 @@ def sorted_slices(
     cuts = np.unique([0, *ends[ends.searchsorted(np.arange(size, frame.height, size))], frame.height])
     for start, stop in pairwise(cuts):
         part = frame[pl.Series(rows[start:stop])]
-        yield (part.with_columns(ids.gather(part["episode"])) if is_text else part).cast(schema)
+        if is_text:
+            part = part.with_columns(
+                ids.gather(part["episode"]), pl.Series(RANK, keys[-1].take(rows[start:stop]))
+            )
+        yield part.cast(schema)

@@ -19,7 +19,7 @@ R = TypeVar("R")
 M = TypeVar("M", bound="Mergeable")
 
 # An unordered log larger than this is sorted through temporary files.
-SORT_IN_MEMORY = 250_000_000
+SORT_IN_MEMORY = 200_000_000
 # Results merge in a tree: this many neighbours into one, then as many of those, and so on.
 BRANCHES = 10
 Split = Callable[[T], dict[int, list[pl.DataFrame]]]

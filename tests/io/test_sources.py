@@ -423,7 +423,7 @@ def test_spill_files_go_even_after_an_interrupt(tmp_path, monkeypatch):
     frame = pl.DataFrame({"a": [1, 2], "*": pl.Series(["x", "y"], dtype=pl.Categorical)})
     with pytest.raises(KeyboardInterrupt), Spill(budget=0) as spill:
         part = spill.put(frame)
-        assert len(list(tmp_path.rglob("frames"))) == 1
+        assert len(list(tmp_path.rglob("frames-*"))) == 1
         assert next(part.frames(["*"])).rows() == [("x",), ("y",)]
         shipped = pickle.dumps(part)
         raise KeyboardInterrupt

@@ -5,6 +5,7 @@ import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
 
+from mclog.log.layout import RANK
 from mclog.log.ordering import dealt, sorted_slices
 from mclog.log.workers import MergeTree
 
@@ -35,7 +36,7 @@ def test_rows_sort_by_two_keys_with_ties_in_place(episode, step):
     rows = random_rows(KEYS[episode], KEYS[step])
     no_bounds = rows["episode"].clear()
     bucket = [frame for task in rows.iter_slices(110) for frame in dealt(task.iter_slices(60), no_bounds)[0]]
-    found = pl.concat(sorted_slices(bucket, rows.schema, "step", 70))
+    found = pl.concat(sorted_slices(bucket, rows.schema, "step", 70)).drop(RANK, strict=False)
     assert_frame_equal(found, rows.sort("episode", "step", "index", nulls_last=True))
 
 
@@ -49,7 +50,7 @@ def test_dealing_keeps_episodes_whole_and_rows_in_order(episode, bounds):
     assert all(bucket[0]["index"].is_sorted() for bucket in buckets.values())
     in_turn = pl.concat(
         part for n in sorted(buckets) for part in sorted_slices(buckets[n], rows.schema, None, 70)
-    )
+    ).drop(RANK, strict=False)
     assert_frame_equal(in_turn.drop_nulls("episode"), rows.sort("episode", "index").drop_nulls("episode"))
     assert in_turn.height == rows.height
 

@@ -85,7 +85,7 @@ def test_an_interrupted_sort_leaves_no_spill(stop, tmp_path):
     with subprocess.Popen(
         command, env=os.environ | {"TMPDIR": str(spill)}, stderr=subprocess.PIPE
     ) as process:
-        while process.poll() is None and not list(spill.rglob("frames")):
+        while process.poll() is None and not list(spill.rglob("frames-*")):
             time.sleep(0.02)
         process.send_signal(stop)
         assert process.stderr.read().strip() == b"Aborted!"

@@ -276,8 +276,14 @@ class ModelFit(Fit):
         (v, q), (of_v, of_q) = interval.policy.tables, interval.table_intervals(self.log.single_look(level))
         v, names = np.where(interval.policy.unknown == 1, np.nan, v), ("value", "ci_low", "ci_high")
         tables = weighted.with_columns(
-            [nullable(name, values[index.ranks]) for name, values in zip(names, (v, *of_v), strict=True)],
-            [nullable(name, values[index.places]) for name, values in zip(names, (q, *of_q), strict=True)],
+            [
+                nullable(name, values[index.ranks[weighted.state_codes]])
+                for name, values in zip(names, (v, *of_v), strict=True)
+            ],
+            [
+                nullable(name, values[index.places[weighted.pair_codes]])
+                for name, values in zip(names, (q, *of_q), strict=True)
+            ],
         )
         unknown = np.isnan(default_interval(self.log, BEHAVIOR, level)[0])
         return tables.without_intervals() if unknown else tables

@@ -11,12 +11,11 @@ from mclog.compiled import Floats, Ints
 from mclog.log.codes import Recoding, StateActionIndex
 from mclog.log.episodes import Episodes
 from mclog.log.workers import Threads
-from mclog.mdp.greedy import greedy_notes, greedy_pairs
-from mclog.results.frames import nullable, pair_order, state_ranks
-from mclog.stats.growth import grown
+from mclog.mdp.greedy import greedy_pairs
+from mclog.results.frames import greedy_note, nullable, pair_order, state_ranks
+from mclog.stats.growth import roomy
 from mclog.stats.intervals import cell_evidence, value_interval
 from mclog.stats.moments import (
-    CACHED_CELLS,
     UNWEIGHTED,
     WeightedMoments,
     add_episode_totals,
@@ -57,14 +56,14 @@ class VisitMoments:
         if counts is not None:
             self.logged = self._added(self.logged, offsets, codes, count, returns, scaled(counts))
         if self.every:
-            self.by_episode = _with_room(self.by_episode, count)
+            self.by_episode = roomy(self.by_episode, count)
             add_episode_totals(self.by_episode, codes, offsets, returns, *weights)
         self.episodes += len(offsets) - 1
 
     def _added(
         self, cells: WeightedMoments, offsets: Ints, codes: Ints, count: int, returns: Floats, weights: Scaled
     ) -> WeightedMoments:
-        cells = _with_room(cells, count)
+        cells = roomy(cells, count)
         if self.every:
             add_samples(cells, codes, returns, weights)
         else:
@@ -74,47 +73,38 @@ class VisitMoments:
     def merge(self, other: Self, codes: Ints) -> None:
         for name in _CELLS:
             if len(theirs := getattr(other, name)):
-                mine = _with_room(getattr(self, name), int(codes.max(initial=-1)) + 1)
+                mine = roomy(getattr(self, name), int(codes.max(initial=-1)) + 1)
                 setattr(self, name, merged(mine, codes, theirs))
 
     def __getstate__(self) -> dict[str, Any]:
         used = len(np.trim_zeros(self.cells["visits"], "b"))
         return vars(self) | {name: getattr(self, name)[:used] for name in _CELLS}
 
-    def rows(self, unlogged: Floats, off_policy: bool, bounds: ReturnBounds, level: float) -> pl.DataFrame:
-        """The table's numbers, in the order of the codes. `unlogged` has an entry for each row."""
+    def rows(
+        self, codes: Ints, unlogged: Floats, off_policy: bool, bounds: ReturnBounds, level: float
+    ) -> pl.DataFrame:
+        """The table's numbers for these codes. `unlogged` has an entry for each code."""
+        names = "value", "ci_low", "ci_high", "mean_return", *(("ordinary", "ess") if off_policy else ())
+        numbers, visits = np.empty((len(names), len(codes))), np.empty(len(codes), np.int64)
 
-        def block_at(start: int) -> pl.DataFrame:
-            rows = slice(start, min(start + _BLOCK, len(unlogged)))
-            cells, by_episode = self.cells[rows], self.by_episode[rows] if self.every else None
+        def fill(start: int) -> None:
+            own = codes[rows := slice(start, start + _BLOCK)]
+            cells, by_episode = self.cells.take(own), self.by_episode.take(own) if self.every else None
             if len(self.logged):
-                cells = per_episode(cells, self.logged[rows])
-                by_episode = None if by_episode is None else per_episode(by_episode, self.logged[rows])
+                cells = per_episode(cells, logged := self.logged.take(own))
+                by_episode = None if by_episode is None else per_episode(by_episode, logged)
             evidence = cell_evidence(cells, off_policy=off_policy, episodes=by_episode)
-            low, high = value_interval(evidence._replace(unlogged=unlogged[rows]), bounds, level)
-            block = {
-                "value": evidence.errors.value,
-                "ci_low": low,
-                "ci_high": high,
-                "visits": cells["visits"],
-            }
-            block["mean_return"] = mean_return(cells)
-            if off_policy:
-                block |= {
-                    "ordinary": ordinary(cells),
-                    "weighted": block["value"],
-                    "ess": effective_size(cells),
-                }
-            return pl.DataFrame([nullable(name, values) for name, values in block.items()])
+            ends = value_interval(evidence._replace(unlogged=unlogged[own]), bounds, level)
+            weighed = (ordinary(cells), effective_size(cells)) if off_policy else ()
+            numbers[:, rows] = evidence.errors.value, *ends, mean_return(cells), *weighed
+            visits[rows] = cells["visits"]
 
-        blocks: list[pl.DataFrame] = []
-        Threads().each(block_at, range(0, len(unlogged), _BLOCK), blocks.append, "Tabulating")
-        return pl.concat(blocks, rechunk=True).cast({"visits": pl.Int64})
-
-
-def _with_room(cells: WeightedMoments, count: int) -> WeightedMoments:
-    """Room to spare costs no memory until it is written, whereas a copy does."""
-    return cells if len(cells) >= count else grown(cells, count if count < CACHED_CELLS else 3 * count)
+        Threads().each(fill, range(0, len(codes), _BLOCK), lambda _: None, "Tabulating")
+        columns = list(map(nullable, names, numbers))
+        columns.insert(3, pl.Series("visits", visits))
+        if off_policy:
+            columns.insert(-1, columns[0].alias("weighted"))
+        return pl.DataFrame(columns)
 
 
 class Visits:
@@ -158,17 +148,22 @@ class Visits:
     ) -> "ValueTables":
         """`here` and `later` are the target's chances of an unlogged action, in each state and after it."""
         assert self.states is not None
-        settings = self.off_policy, bounds, level
-        states = self.states.rows(np.minimum(here + later, 1), *settings)
-        pairs = self.pairs.rows(np.full(codes.pairs.count, later), *settings) if self.pairs else None
-        return ValueTables(codes, states, pairs)
+        ranks, settings = state_ranks(codes), (self.off_policy, bounds, level)
+        state_codes, pair_codes, pairs = np.argsort(ranks), np.empty(0, np.int64), None
+        states = self.states.rows(state_codes, np.minimum(here + later, 1), *settings)
+        if self.pairs:
+            pair_codes = pair_order(codes, ranks)
+            pairs = self.pairs.rows(pair_codes, np.broadcast_to(later, codes.pairs.count), *settings)
+        return ValueTables(codes, state_codes, pair_codes, states, pairs)
 
 
 @dataclass(frozen=True)
 class ValueTables:
-    """The numbers of v(s) and of q(s, a), in the order of the codes."""
+    """The numbers of v(s) and of q(s, a), sorted by their labels, and the code of each row."""
 
     codes: StateActionIndex
+    state_codes: Ints
+    pair_codes: Ints
     state_rows: pl.DataFrame
     pair_rows: pl.DataFrame | None
     greedy_by: str = "value"  # the column of q that picks each state's greedy action
@@ -187,22 +182,19 @@ class ValueTables:
         return replace(self.with_columns(unknown, unknown), greedy_by=self.greedy_by)
 
     def labelled(self) -> tuple[pl.DataFrame | None, pl.DataFrame | None]:
-        """The tables of states and of actions, sorted by their labels."""
-        codes, ranks, actions = self.codes, state_ranks(self.codes), None
-        columns = [*codes.state_labels(), *self.state_rows]
+        """The tables of states and of actions."""
+        codes, actions = self.codes, None
+        columns = [*codes.state_labels(self.state_codes), *self.state_rows]
         if self.pair_rows is not None:
-            order = pair_order(codes, ranks)
-            actions = pl.DataFrame([*codes.pair_labels(order), *self.pair_rows[order]])
-            columns += self._greedy(self.pair_rows, order)
-        return pl.DataFrame(columns)[np.argsort(ranks)] if codes.states.count else None, actions
+            actions = pl.DataFrame([*codes.pair_labels(self.pair_codes), *self.pair_rows])
+            columns += self._greedy(actions)
+        return pl.DataFrame(columns) if codes.states.count else None, actions
 
-    def _greedy(self, pair_rows: pl.DataFrame, order: Ints) -> list[pl.Series]:
+    def _greedy(self, actions: pl.DataFrame) -> list[pl.Series]:
         """Each state's best action, and a note where that was no choice."""
-        states, count = self.codes.state_of_pair, self.codes.state_count
-        values, visits = (pair_rows[name].to_numpy() for name in (self.greedy_by, "visits"))
-        best = greedy_pairs(values, visits, states, order, count)
-        places = pl.Series(best)
-        return [
-            self.codes.pairs.labels()["action"].gather(places.set(places < 0, None)).alias("greedy_action"),
-            pl.Series("greedy_note", greedy_notes(values, states, count), pl.String),
-        ]
+        count = len(self.state_codes)
+        states = np.arange(count).repeat(np.bincount(self.codes.state_of_pair, None, count)[self.state_codes])
+        values, visits = (actions[name].to_numpy() for name in (self.greedy_by, "visits"))
+        best = pl.Series(greedy_pairs(values, visits, states, np.arange(len(states)), count))
+        chosen = actions["action"].gather(best.set(best < 0, None))
+        return [chosen.alias("greedy_action"), greedy_note(values, states, count)]

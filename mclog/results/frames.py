@@ -2,14 +2,24 @@
 
 import numpy as np
 import polars as pl
+import pyarrow as pa
 
 from mclog.compiled import Floats, Ints
+from mclog.io.dtypes import series_from_arrow
 from mclog.log.codes import Codes, StateActionIndex
+from mclog.mdp.greedy import GREEDY_NOTES, greedy_notes
 
 
 def nullable(name: str, values: Floats) -> pl.Series:
     """No evidence, an open end and a number beyond the range of a float are all null."""
-    return pl.Series(name, np.where(np.isfinite(values), values, np.nan), nan_to_null=True)
+    values = np.ascontiguousarray(values, float)
+    buffers = np.packbits(np.isfinite(values), bitorder="little"), values  # which are not copied
+    cells = pa.Array.from_buffers(pa.float64(), len(values), list(map(pa.py_buffer, buffers)))
+    return series_from_arrow(cells).alias(name)
+
+
+def greedy_note(q: Floats, states: Ints, count: int) -> pl.Series:
+    return pl.Series("greedy_note", GREEDY_NOTES).gather(greedy_notes(q, states, count))
 
 
 def ranks(labels: pl.DataFrame) -> Ints:

@@ -13,7 +13,7 @@ from mclog.errors import MclogError
 from mclog.io.source import Kind, open_source
 from mclog.io.values import in_type
 from mclog.log.layout import flat_states
-from mclog.mdp.greedy import greedy_notes
+from mclog.results.frames import greedy_note
 from mclog.wording import counted, listed, shown
 
 if TYPE_CHECKING:
@@ -92,7 +92,7 @@ class StateActions:
         return flat(self.states).with_columns(
             value=pl.Series(v, nan_to_null=True),
             greedy_action=self.actions.gather(self.pair_action).extend_constant(None, 1).gather(best),
-            greedy_note=pl.Series(greedy_notes(q, self.pair_state, len(v)), dtype=pl.String),
+            greedy_note=greedy_note(q, self.pair_state, len(v)),
         )
 
     def describe(self, state: int) -> str:

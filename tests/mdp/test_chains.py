@@ -7,7 +7,7 @@ from scipy import sparse
 
 from mclog.mdp import chains, equations
 from mclog.mdp.chains import Chain
-from mclog.mdp.greedy import greedy_notes, greedy_pairs
+from mclog.mdp.greedy import GREEDY_NOTES, greedy_notes, greedy_pairs
 
 SIZE = 144
 HERE, RNG = np.arange(SIZE), np.random.default_rng(0)
@@ -62,4 +62,10 @@ def test_a_tie_goes_to_more_visits_and_then_to_the_first_action():
     q = np.array([1, 1 + 1e-12, 2, 2, np.nan, -5, np.nan, 0, 3])
     states, visits = np.array([0, 0, 1, 1, 2, 2, 3, 4, 4]), np.array([1, 1, 1, 2, 9, 1, 9, 9, 1])
     assert greedy_pairs(q, visits, states, np.arange(9), 5).tolist() == [0, 3, 5, -1, 8]
-    assert greedy_notes(q, states, 5) == ["tie", "tie", "only action tried", None, None]
+    assert [GREEDY_NOTES[n] for n in greedy_notes(q, states, 5)] == [
+        "tie",
+        "tie",
+        "only action tried",
+        None,
+        None,
+    ]

@@ -4,6 +4,7 @@ import datetime as dt
 from decimal import Decimal
 
 import polars as pl
+import pyarrow.parquet as pq
 import pytest
 from log.forms import (
     FORMS,
@@ -201,3 +202,18 @@ def test_the_first_rows_can_be_seen_without_a_pass(tmp_path, tiny_batches):
     with open_log(saved(tmp_path, shuffled(LOG)), {}) as log:
         head = log.view(Needs(states=True)).head(20)
         assert pl.concat(head.frames())["state:state"].to_list() == shuffled(LOG)["state"][:20].to_list()
+
+
+@pytest.mark.parametrize(
+    "writing",
+    [
+        {},
+        {"use_dictionary": False},
+        {"use_dictionary": False, "column_encoding": {"episode": "DELTA_BYTE_ARRAY"}},
+    ],
+)
+@pytest.mark.parametrize("prefix", ["", "an id that takes more room than a view of it "])
+def test_interleaved_text_ids_in_any_encoding(prefix, writing, tmp_path, tiny_batches):
+    log = LOG.sort("step", "episode").with_columns(episode=pl.format(prefix + "e{}", "episode"))
+    pq.write_table(log.to_arrow(), tmp_path / "log.parquet", row_group_size=50, **writing)
+    assert_right(tmp_path / "log.parquet")

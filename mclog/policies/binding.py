@@ -2,38 +2,38 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any
 
-from mclog.log.codes import Recoding
-from mclog.log.episodes import Blank, Episodes
+from mclog.log.episodes import Blank
 from mclog.log.intake import Intake
 from mclog.log.layout import Needs
 from mclog.log.log import Log, View
 from mclog.log.sample import Accumulators, Sample
-from mclog.policies.fitted import fits_behavior
+from mclog.policies.behavior import behavior_policy, fits_behavior
 from mclog.policies.holdout import Fingerprint
-from mclog.policies.specs import TargetSpec, choose_behavior
+from mclog.policies.specs import TargetSpec
+from mclog.policies.targets import PolicyTable
 
 
 def view_for(log: Log, choices: Sequence[TargetSpec], needs: Needs) -> View:
     """The log with the columns in `needs`, and with those that these targets and their weights need."""
-    behavior = [choose_behavior(log)] if choices or needs.behavior else []
-    # The test of the probabilities looks at the states and actions.
-    needs = replace(needs, behavior=False) | Needs(unchecked_labels=bool(behavior))
+    weighed, estimated = bool(choices) or needs.behavior, bool(log.reading.get("estimate_behavior"))
     if any(choice.needs.features for choice in choices):
         needs = replace(needs, states=False)  # a model may take missing values
-    for choice in (*choices, *behavior):
+    for choice in choices:
         needs |= choice.needs
+    if weighed:  # the test of the probabilities looks at the states and actions
+        needs = replace(needs, behavior=not estimated) | Needs(unchecked_labels=True, actions=estimated)
     view = log.view(needs)
-    if behavior and log.has_states and log.reading.get("estimate_behavior"):
+    if weighed and estimated and log.has_states:
         return log.view(needs | (Needs(features=True) if fits_behavior(view) else Needs(states=True)))
     return view
 
 
 def bound(view: View, choices: Sequence[TargetSpec], gamma: float, seed: int, *, weighed: bool) -> Sample:
     """A view's episodes under these targets. The logging policy is bound only if they are `weighed`."""
-    behavior = choose_behavior(view.log, seed).bind(view) if weighed else None
-    return Sample(view, gamma, seed, [choice.bind(view) for choice in choices], behavior)
+    behavior = behavior_policy(view, seed) if weighed else None
+    return Sample(view, gamma, seed, [replace(c.bind(view), name=c.name) for c in choices], behavior)
 
 
 def first_pass(
@@ -47,27 +47,17 @@ def first_pass(
     if not faults_allowed:
         log.admit(intake)
     codes, targets = intake.summary.codes, sample.targets
-    if codes.pairs.count and any(target.needs_settling for target in targets):
+    if codes.pairs.count and any(isinstance(target, PolicyTable) for target in targets):
         pairs = codes.pair_labels()
-        targets = [target.settled(pairs, log.name, missing_states) for target in targets]
-    if any(new is not old for new, old in zip(targets, sample.targets, strict=True)):
-        return first_pass(
-            replace(sample, targets=targets), blanks, missing_states, faults_allowed=faults_allowed
-        )
-    return replace(sample, codes=codes), intake
+        targets = [
+            t.settled(pairs, log.name, missing_states) if isinstance(t, PolicyTable) else t for t in targets
+        ]
+    if all(new is old for new, old in zip(targets, sample.targets, strict=True)):
+        return replace(sample, codes=codes), intake
+    return first_pass(replace(sample, targets=targets), blanks, missing_states, faults_allowed=faults_allowed)
 
 
-class Fingerprinting:
-    """Takes the log's fingerprint during a pass."""
-
-    def __init__(self, keyed_by: frozenset[str]) -> None:
-        self.fingerprint = Fingerprint(keyed_by)
-
-    def update(self, episodes: Episodes) -> None:
-        self.fingerprint.add(episodes.batch)
-
-    def merge(self, other: Self, recoding: Recoding) -> None:
-        self.fingerprint.merge(other.fingerprint)
+Fingerprinting = Fingerprint
 
 
 def learned_here(choices: Sequence[TargetSpec], fingerprint: Fingerprint) -> list[int]:

@@ -16,8 +16,8 @@ from mclog.io.labels import canonical, loose
 from mclog.io.values import in_type
 from mclog.log.batch import Batch
 from mclog.log.bins import is_vector
-from mclog.log.codes import with_plain_text
-from mclog.log.episodes import ActionProbs, Reader
+from mclog.log.codes import CodedBatch, plain_text
+from mclog.log.episodes import ActionProbs
 from mclog.log.layout import state_name
 from mclog.log.roles import matching
 from mclog.policies.targets import Policy
@@ -49,12 +49,6 @@ class FunctionTarget(Policy):
     # The function sees the numbers behind the bins, so a binned state does not tell what it does.
     binned: bool = False
 
-    def reader(self) -> Reader:
-        return lambda coded: self._of_logged(coded.batch.features, coded.batch.frame["action"])
-
-    def lookup(self, pairs: pl.DataFrame) -> ActionProbs | None:
-        return None if self.binned else self._of_logged(pairs.drop("action"), pairs["action"])
-
     def distribution(self, states: pl.DataFrame) -> pl.DataFrame | None:
         return None if self.binned else self.on_features(states)
 
@@ -75,9 +69,9 @@ class FunctionTarget(Policy):
         ]
         return pl.concat(parts)
 
-    def _of_logged(self, states: pl.DataFrame, logged: pl.Series) -> ActionProbs:
-        logged, found = with_plain_text(logged.to_frame()).to_series(), []
-        for first, answer in self._answers(states):
+    def read(self, episodes: CodedBatch) -> ActionProbs:
+        logged, found = plain_text(episodes.batch.frame["action"]), []
+        for first, answer in self._answers(episodes.batch.features):
             taken, named = logged.slice(first, len(answer.probs)), answer.actions.drop_nulls().unique()
             numbers = pl.int_range(len(named), eager=True)
             own, given = (a.replace_strict(named, numbers, default=None) for a in (taken, answer.actions))
@@ -116,7 +110,7 @@ class FunctionTarget(Policy):
             with _model_lock:
                 given = self.function(part)
             try:
-                answer = _read_answer(given, _classes(self.function))
+                answer = _read_answer(given, getattr(_owner(self.function), "classes_", None))
             except (TypeError, ValueError, pl.exceptions.PolarsError) as error:
                 raise MclogError(
                     f"{self.name} must give probabilities or actions, but gave {shown(given)}."
@@ -158,9 +152,8 @@ class Classifier:
         self.classes_ = classes
 
     def __call__(self, states: pl.DataFrame) -> Any:
-        names = [str(name) for name in getattr(self.model, "feature_names_in_", ())]
-        # LightGBM makes up such names for the columns of an array.
-        inputs = self._frame(states, names) if names and names[0] != "Column_0" else self._array(states)
+        names = feature_names(self.model)
+        inputs = self._frame(states, names) if names else self._array(states)
         return getattr(self.model, "predict_proba", self.model.predict)(inputs)
 
     def _frame(self, states: pl.DataFrame, names: list[str]) -> Any:
@@ -185,11 +178,18 @@ class Classifier:
         return array
 
 
-def _classes(function: Any) -> Any:
-    """The actions of a classifier's columns, if the function is that classifier or one of its methods."""
+def _owner(function: Any) -> Any:
+    """The model whose method the function is, or else the function."""
     while isinstance(function, partial):
         function = function.func
-    return getattr(getattr(function, "__self__", function), "classes_", None)
+    return getattr(function, "__self__", function)
+
+
+def feature_names(model: object) -> list[str]:
+    """The columns that a model was fitted on, if it knows them. One of its methods will do for it."""
+    names = [str(name) for name in getattr(_owner(model), "feature_names_in_", ())]
+    # LightGBM makes up such names for the columns of an array.
+    return [] if names[:1] == ["Column_0"] else names
 
 
 def _read_answer(given: Any, classes: Any) -> _Answer:

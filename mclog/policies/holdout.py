@@ -15,7 +15,7 @@ import numpy as np
 from mclog.compiled import Bools, Floats, Ints, kernel
 from mclog.errors import MclogError, UsageError
 from mclog.log.batch import Batch
-from mclog.log.codes import Codes
+from mclog.log.codes import CodedBatch, Codes, Recoding
 from mclog.log.ids import mixed, stable_keys
 from mclog.wording import shown
 
@@ -96,6 +96,13 @@ class Fingerprint:
         self.unit_sketches = {key: Sketch() for key in keyed_by}
         self._actions = Codes()
 
+    @property
+    def fingerprint(self) -> Self:
+        return self
+
+    def update(self, episodes: CodedBatch) -> None:
+        self.add(episodes.batch)
+
     def add(self, batch: Batch) -> None:
         codes = self._actions.encode(batch.written_actions.to_frame())
         actions = mixed(stable_keys(self._actions.labels()["action"]))
@@ -114,7 +121,7 @@ class Fingerprint:
             if units is not None:
                 self.unit_sketches[key].add(keys + units, choices)
 
-    def merge(self, other: Self) -> None:
+    def merge(self, other: Self, recoding: Recoding | None = None) -> None:
         self._plus(other.log, other.ids, other.units)
         self.has_units |= other.has_units
         for key in self.sketches:

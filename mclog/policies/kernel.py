@@ -10,9 +10,11 @@ from mclog.errors import MclogError
 from mclog.features.encoding import scalars
 from mclog.features.training import training_episodes
 from mclog.log.batch import Batch
-from mclog.log.episodes import ActionProbs, Reader
+from mclog.log.codes import CodedBatch
+from mclog.log.episodes import ActionProbs
 from mclog.log.log import View
 from mclog.log.sample import Sample
+from mclog.policies.behavior import behavior_policy
 from mclog.policies.targets import Policy
 
 _SAMPLED_ROWS = 10_000
@@ -25,11 +27,8 @@ class KernelTarget(Policy):
     column: str  # of a batch
     bandwidth: float
 
-    def reader(self) -> Reader:
-        return lambda coded: self._density(coded.batch)
-
-    def _density(self, batch: Batch) -> ActionProbs:
-        logged, wanted = _numbers(batch, "action"), _numbers(batch, self.column)
+    def read(self, episodes: CodedBatch) -> ActionProbs:
+        logged, wanted = _numbers(episodes.batch, "action"), _numbers(episodes.batch, self.column)
         if logged.shape != wanted.shape:
             raise MclogError(
                 f"{self.name} has {len(wanted)} numbers a row, but the actions have {len(logged)}."
@@ -44,10 +43,10 @@ class KernelTarget(Policy):
         )
 
 
-def kernel_target(view: View, name: str, column: str, behavior: Policy) -> KernelTarget:
+def kernel_target(view: View, name: str, column: str) -> KernelTarget:
     """The default bandwidth is Silverman's, for a normal logging policy with the same mean log density."""
     if (bandwidth := view.log.reading.get("bandwidth")) is None:
-        episodes = training_episodes(Sample(view, behavior=behavior), _SAMPLED_ROWS)
+        episodes = training_episodes(Sample(view, behavior=behavior_policy(view)), _SAMPLED_ROWS)
         dimensions = len(_numbers(episodes.batch, "action"))
         entropy = -episodes.behavior_probs.logarithms().mean() / dimensions
         spread = np.exp(entropy - 0.5) / np.sqrt(2 * np.pi)

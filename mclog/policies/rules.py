@@ -16,10 +16,10 @@ from mclog.compiled import Bools, Ints
 from mclog.errors import MclogError
 from mclog.features.encoding import scalars
 from mclog.log.batch import Batch
-from mclog.log.codes import with_plain_text
-from mclog.log.episodes import ActionProbs, Reader
-from mclog.policies.table import PolicyFile, PolicyTable
-from mclog.policies.targets import Policy, TableTarget
+from mclog.log.codes import CodedBatch, plain_text
+from mclog.log.episodes import ActionProbs
+from mclog.policies.table import PolicyFile
+from mclog.policies.targets import Policy, PolicyTable
 from mclog.wording import listed, shown
 
 ALWAYS = "always"
@@ -147,19 +147,11 @@ class RulesTarget(Policy):
     """Rules see the numbers behind any bins, so only a batch's features tell what they do."""
 
     rules: RuleList
-    table: PolicyTable
+    table: PolicyTable  # whose state is the rule's number
 
-    @classmethod
-    def of(cls, rules: RuleList, action_type: pl.DataType, action_name: str) -> Self:
-        table = rules.numbered.typed(pl.Schema({"rule": pl.Int64}), action_type, action_name)
-        return cls(rules.numbered.name, rules, table)
-
-    def reader(self) -> Reader:
-        return lambda coded: self._of_logged(coded.batch)
+    def read(self, episodes: CodedBatch) -> ActionProbs:
+        actions = plain_text(episodes.batch.frame["action"])
+        return self.table.of_pairs(self.rules.keys(episodes.batch.features).with_columns(actions))
 
     def choices(self, batch: Batch) -> pl.DataFrame:
-        return TableTarget(self.name, self.table).distribution(self.rules.keys(batch.features))
-
-    def _of_logged(self, batch: Batch) -> ActionProbs:
-        pairs = with_plain_text(self.rules.keys(batch.features).with_columns(batch.frame["action"]))
-        return TableTarget(self.name, self.table).lookup(pairs)
+        return self.table.distribution(self.rules.keys(batch.features))

@@ -7,33 +7,26 @@ from numbers import Real
 from os import PathLike
 from os.path import exists
 from pathlib import PurePath
-from typing import Any
+from typing import Any, Self
 
 import polars as pl
 
 from mclog.errors import MclogError, UsageError
 from mclog.io.labels import canonical
 from mclog.io.values import in_type
+from mclog.log.batch import Batch
 from mclog.log.bins import recorded_edges
+from mclog.log.codes import Codes
 from mclog.log.layout import EXTRA, Chance, Needs, state_name
 from mclog.log.log import Log, View
 from mclog.log.roles import matching
 from mclog.options import Reading, option
-from mclog.policies.counted import counted_policy, logged_actions
-from mclog.policies.fitted import fits_behavior, fitted_behavior
-from mclog.policies.functions import Classifier, FunctionTarget
+from mclog.policies.functions import Classifier, FunctionTarget, feature_names
 from mclog.policies.holdout import LearnedFrom, read_learned_from
 from mclog.policies.kernel import kernel_target
 from mclog.policies.rules import RuleList, RulesTarget
 from mclog.policies.table import PolicyFile, load_policy
-from mclog.policies.targets import (
-    ActionColumnTarget,
-    AvailableTarget,
-    ColumnTarget,
-    Policy,
-    TableTarget,
-    UniformTarget,
-)
+from mclog.policies.targets import ActionColumnTarget, AvailableTarget, ColumnTarget, Policy, UniformTarget
 from mclog.wording import listed, shown
 
 # Every pair of them is summed.
@@ -54,9 +47,6 @@ class TargetSpec:
     bind: Callable[[View], Policy]
     paths: list[str] = field(default_factory=list)
     learned_from: LearnedFrom | None = None
-
-    def named(self, name: str) -> "TargetSpec":
-        return replace(self, name=name, bind=lambda view: replace(self.bind(view), name=name))
 
 
 def choose_target(log: Log, given: object) -> TargetSpec | None:
@@ -80,6 +70,7 @@ def choose_target(log: Log, given: object) -> TargetSpec | None:
         if always := _ALWAYS.fullmatch(given):
             return _always(log, given.strip(), always[1].strip())
     if callable(given) or _is_model(given):
+        _take_state_from_models(log, [given])
         return _function(log, given if callable(given) else Classifier(given))
     return choose_table(log, load_policy(given))
 
@@ -94,10 +85,13 @@ def named_columns(reading: Reading) -> list[tuple[str, str]]:
 
 def choose_targets(log: Log, given: object, columns: Sequence[tuple[str, str]]) -> list[TargetSpec]:
     """A list or a dict of targets, and `columns`, under names that differ. With neither, the log's own."""
+    names, targets = [], _several(given)
     if isinstance(given, Mapping) and _names_policies(log, given):
-        found = [spec.named(name) for name, policy in given.items() if (spec := choose_target(log, policy))]
-    else:
-        found = [spec for target in _several(given) if (spec := choose_target(log, target))]
+        names, targets = list(given), list(given.values())
+    _take_state_from_models(log, targets)
+    found = [spec for target in targets if (spec := choose_target(log, target))]
+    if names:
+        found = [replace(spec, name=name) for spec, name in zip(found, names, strict=True)]
     found += [_column(log, role, log.roles.named(name, option(role))) for role, name in columns]
     if not found and (own := choose_target(log, None)):
         return [own]
@@ -106,7 +100,7 @@ def choose_targets(log: Log, given: object, columns: Sequence[tuple[str, str]]) 
     # Frames, dicts and lambdas have no name of their own, and the logging policy has taken one.
     names = ["logging policy", *(spec.name for spec in found)]
     return [
-        spec.named(f"target {place}") if names.count(spec.name) > 1 else spec
+        replace(spec, name=f"target {place}") if names.count(spec.name) > 1 else spec
         for place, spec in enumerate(found, 1)
     ]
 
@@ -123,7 +117,7 @@ def with_short_names(specs: list[TargetSpec]) -> list[TargetSpec]:
         end = next((end for end in ends if sum(other[-len(end) :] == end for other in others) == 1), parts)
         return str(PurePath(*end))
 
-    return [spec.named(short(paths[spec.name])) if spec.name in paths else spec for spec in specs]
+    return [replace(spec, name=short(paths[spec.name])) if spec.name in paths else spec for spec in specs]
 
 
 def _several(given: object) -> list[object]:
@@ -132,6 +126,15 @@ def _several(given: object) -> list[object]:
 
 def _is_model(given: object) -> bool:
     return hasattr(type(given), "predict") or hasattr(type(given), "predict_proba")
+
+
+def _take_state_from_models(log: Log, targets: Sequence[object]) -> None:
+    """If the log has no state, it is the columns that the models were fitted on, unless one has a role."""
+    models = [target for target in targets if callable(target) or _is_model(target)]
+    names = list(dict.fromkeys(name for model in models for name in feature_names(model)))
+    taken = {column for columns in log.roles.columns.values() for column in columns}
+    if names and not log.has_states and set(names) <= set(log.roles.present) - taken:
+        log.roles.columns["state"] = names
 
 
 def _names_policies(log: Log, given: Mapping[Any, Any]) -> bool:
@@ -167,22 +170,34 @@ def _column(log: Log, role: str, name: str) -> TargetSpec:
         chance = Chance(name, role == "target_logp")
         target = ColumnTarget(name, EXTRA + name, chance.logarithm)
         return TargetSpec(name, Needs(targets=(chance,)), lambda view: target)
+    needs = Needs(actions=True, labels=(name,))
     if log.reading.get("density"):
-        needs = Needs(actions=True, labels=(name,))
-        return TargetSpec(
-            name, needs, lambda view: kernel_target(view, name, EXTRA + name, choose_behavior(log).bind(view))
-        )
+        return TargetSpec(name, needs, lambda view: kernel_target(view, name, EXTRA + name))
     if name in log.roles.columns.get(role, ()):
         return TargetSpec(name, Needs(target_action=True), lambda view: ActionColumnTarget(name, role))
-    needs = Needs(actions=True, labels=(name,))
     return TargetSpec(name, needs, lambda view: ActionColumnTarget(name, EXTRA + name))
+
+
+class _Actions:
+    def __init__(self) -> None:
+        self.codes = Codes()
+
+    def add(self, batch: Batch) -> None:
+        self.codes.encode(batch.frame["action"].to_frame())
+
+    def merge(self, other: Self) -> None:
+        self.codes.absorb(other.codes)
+
+
+def _logged_actions(view: View) -> pl.Series:
+    return view.reduce(_Actions).with_undecided().codes.labels()["action"].sort()
 
 
 def _uniform(log: Log) -> TargetSpec:
     _refuse_densities(log, name := "uniform")
     if "available" in log.roles:
         return TargetSpec(name, Needs(actions=True, available=True), lambda view: AvailableTarget(name))
-    return TargetSpec(name, Needs(actions=True), lambda view: UniformTarget(name, logged_actions(view)))
+    return TargetSpec(name, Needs(actions=True), lambda view: UniformTarget(name, _logged_actions(view)))
 
 
 def _always(log: Log, name: str, written: str) -> TargetSpec:
@@ -192,7 +207,7 @@ def _always(log: Log, name: str, written: str) -> TargetSpec:
         action = canonical(in_type(pl.Series("action", [written]), view.action_type))
         # The first rows mostly have it, which spares a pass.
         early = next(view.frames())["action"].cast(view.action_type)
-        if not (early == action).any() and not ((logged := logged_actions(view)) == action).any():
+        if not (early == action).any() and not ((logged := _logged_actions(view)) == action).any():
             raise MclogError(
                 f"{log.name} never has the action '{shown(written)}', so it cannot score {shown(name)}. "
                 f"Its actions are {listed(logged.to_list(), 10)}."
@@ -218,43 +233,19 @@ def _function(log: Log, function: Callable[[pl.DataFrame], Any]) -> TargetSpec:
 
 
 def choose_table(log: Log, policy: PolicyFile) -> TargetSpec:
-    _refuse_densities(log, policy.name)
+    _refuse_densities(log, name := policy.name)
     if "bins" in policy.recorded:
-        log.use_bins(recorded_edges(policy.recorded["bins"], policy.name), policy.name)
-
-    def bind(view: View) -> Policy:
-        states = view.state_schema if log.has_states else pl.Schema()
-        return TableTarget(policy.name, policy.typed(states, view.action_type, log.roles["action"]))
-
-    learned_from = read_learned_from(policy.recorded.get("learned_from"), policy.name)
-    needs = Needs(states=log.has_states, actions=True)
+        log.use_bins(recorded_edges(policy.recorded["bins"], name), name)
+    learned_from = read_learned_from(policy.recorded.get("learned_from"), name)
     if "rule" in policy.table.columns and log.has_states:
         view = log.view(Needs(features=True, actions=True))
         if rules := RuleList.of(policy, view.feature_schema):
-            target = RulesTarget.of(rules, view.action_type, log.roles["action"])
-            return TargetSpec(policy.name, view.layout.needs, lambda view: target, policy.paths, learned_from)
-    return TargetSpec(policy.name, needs, bind, policy.paths, learned_from)
+            table = rules.numbered.typed(pl.Schema({"rule": pl.Int64}), view.action_type, log.roles["action"])
+            target = RulesTarget(name, rules, table)
+            return TargetSpec(name, view.layout.needs, lambda view: target, policy.paths, learned_from)
 
+    def bind(view: View) -> Policy:
+        states = view.state_schema if log.has_states else pl.Schema()
+        return policy.typed(states, view.action_type, log.roles["action"])
 
-def choose_behavior(log: Log, seed: int = 0) -> TargetSpec:
-    """The logging policy: its logged probabilities, or if the user asks, counted or fitted ones."""
-
-    def estimated(view: View) -> Policy:
-        if log.reading.get("density"):
-            raise UsageError("--estimate-behavior needs discrete actions. With --density, log the densities.")
-        if "available" in log.roles and log.roles["available"] not in log.roles.columns.get("state", ()):
-            raise MclogError(
-                f"{log.name}: --estimate-behavior finds the actions' probabilities by state, but they also "
-                f"depend on {log.roles['available']}. Add that column to --state, or use --available none."
-            )
-        return (
-            fitted_behavior(view, seed)
-            if fits_behavior(view)
-            else TableTarget("counted", counted_policy(view))
-        )
-
-    if log.reading.get("estimate_behavior"):
-        return TargetSpec("estimated", Needs(actions=True), estimated)
-    role = "behavior_prob" if "behavior_prob" in log.roles else "behavior_logp"
-    policy = ColumnTarget(role, role, role == "behavior_logp")
-    return TargetSpec(role, Needs(behavior=True), lambda view: policy)
+    return TargetSpec(name, Needs(states=log.has_states, actions=True), bind, policy.paths, learned_from)

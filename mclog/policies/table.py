@@ -1,4 +1,4 @@
-"""A policy as a table: read, matched to a log's states and actions, checked, and looked up."""
+"""Policy tables as people write them: read, matched to a log's states and actions, and checked."""
 
 import operator
 import re
@@ -9,13 +9,11 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import polars as pl
-from numpy.typing import NDArray
 
 from mclog.errors import MclogError
 from mclog.io.dtypes import is_text, plain
-from mclog.io.labels import canonical, loose
+from mclog.io.labels import canonical
 from mclog.io.output import write_tables
 from mclog.io.selection import folded
 from mclog.io.sheets import header_hint
@@ -31,6 +29,8 @@ from mclog.io.values import (
     typed_out,
 )
 from mclog.log.layout import state_name
+from mclog.policies.targets import TABLE_COLUMNS
+from mclog.policies.targets import PolicyTable as PolicyTable
 from mclog.wording import counted, listed, shown
 
 _RECORDED = ("learned_from", "bins")
@@ -43,76 +43,9 @@ _PROB = (
 _RESULTS = {"value", "ci_low", "ci_high", "visits", "mean_return", "ordinary", "weighted", "ess", "margin"}
 _ROW_NUMBERS = r"|index|unnamed: 0|__index_level_\d+__"
 _ACTION_HEADER = r"^(?:(?:p|pi|prob|probability|action)[ _:]+(.+)|(?:p|pi|prob)\((.+)\))$"
-_OWN_COLUMNS = ("action", "prob", "keep_behavior")
 # Half-precision softmax outputs miss 1 by the least; past the most, a row is likelier lost than rounded.
 _LEAST_SLACK = 0.001
 _MOST_SLACK = 0.04
-
-
-@dataclass(frozen=True)
-class PolicyTable:
-    """π(a|s) in a log's terms.
-
-    `frame` has the state's columns, `action`, `prob` (summing to 1 in each state) and `keep_behavior`.
-    A null action is one that the log's type cannot hold: its probability is never-logged mass.
-    """
-
-    name: str
-    frame: pl.DataFrame
-
-    @property
-    def states(self) -> list[str]:
-        """The names of the state's columns."""
-        return [name for name in self.frame.columns if name not in _OWN_COLUMNS]
-
-    def lookup(self, pairs: pl.DataFrame) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
-        """π(a|s) and keep_behavior for each pair, in order: 0 for an absent action, NaN if the state is."""
-        states, key = self.states, [*self.states, "action"]
-        found = pl.DataFrame([canonical(pairs[name]).cast(self.frame.schema[name]) for name in key])
-        found = found.join(self.frame.drop("keep_behavior"), on=key, how="left", maintain_order="left")
-        if states:
-            known = self.frame.select(*states, "keep_behavior").unique(states)
-            found = found.join(known, on=states, how="left", maintain_order="left")
-        else:
-            found = found.with_columns(keep_behavior=self.frame["keep_behavior"][0])
-        keep = found["keep_behavior"]
-        prob = np.where(keep.is_null().to_numpy(), np.nan, found["prob"].fill_null(0.0).to_numpy())
-        return prob, keep.fill_null(False).to_numpy(writable=True)
-
-    def spelled_like(self, labels: pl.DataFrame) -> "PolicyTable":
-        """Respell text as in the like-named columns of `labels`, where it is only typed another way.
-
-        That is letter case, a full stop or a ligature. A value stays as it is where the log has several
-        such spellings, or the change would merge two rows.
-        """
-        frame = self.frame
-        for name in (*self.states, "action"):
-            if name not in labels.columns or frame.schema[name] != pl.String:
-                continue
-            logged = canonical(labels[name].drop_nulls().unique().cast(pl.String)).unique()
-            if name == "action":
-                self._refuse_lookalikes(logged.sort())
-            logged = logged.filter(loose(logged).is_unique())
-            respelled = loose(frame[name]).replace_strict(loose(logged), logged, default=frame[name])
-            key = pl.struct(*self.states, *(["action"] if name == "action" else []))
-            keys = frame.with_columns(respelled).select(key=key, was=frame[name])
-            merges = keys.select(pl.col("was").n_unique().over("key") > 1).to_series()
-            frame = frame.with_columns(frame[name].zip_with(merges, respelled))
-        return replace(self, frame=frame)
-
-    def _refuse_lookalikes(self, logged: pl.Series) -> None:
-        """An action that the table never names has probability 0, which a slip of the pen must not earn."""
-        named, bare = self.frame["action"].drop_nulls().unique(), loose(logged)
-        # As keys or moves, single letters in two cases are two actions.
-        alike = bare.is_duplicated() & bare.is_in(loose(named).implode()) & (bare.str.len_chars() > 1)
-        doubtful = logged.filter((alike | (bare == "")) & ~logged.is_in(named.implode()))
-        if len(doubtful):
-            others = logged.filter((bare == loose(doubtful)[0]) & (logged != doubtful[0]))
-            beside = f" beside '{shown(others[0])}'" if len(others) else ""
-            raise MclogError(
-                f"{self.name} never names the action '{shown(doubtful[0])}', which the log has{beside}. "
-                "Correct the log or, if it is an action of its own, give it a row, even with prob 0."
-            )
 
 
 @dataclass(frozen=True)
@@ -131,7 +64,7 @@ class PolicyFile:
         if self.from_pairs and not states:
             table = table.rename({"state": "action", "action": "prob"})
         try:
-            if clash := [name for name in states if name in _OWN_COLUMNS]:
+            if clash := [name for name in states if name in TABLE_COLUMNS]:
                 raise MclogError(f"a state's column cannot be called {clash[0]}. Rename it in the log.")
             written = _entries(table, list(states), action_name)
             written = _with_one_spelling(written) if "learned_from" in self.recorded else written
@@ -296,7 +229,7 @@ def _entries(table: pl.DataFrame, states: list[str], action_name: str) -> _Entri
 def _named_as_in_log(column: pl.Series, states: list[str], present: list[str]) -> pl.Series:
     """A log's state column `value` is `state_value` in its results, and a policy may use either name."""
     name = state_name(column.name.strip())
-    is_own = column.name in (*_OWN_COLUMNS, *_RECORDED)
+    is_own = column.name in (*TABLE_COLUMNS, *_RECORDED)
     return column.alias(name) if name in states and name not in present and not is_own else column
 
 
@@ -406,7 +339,7 @@ def _checked(written: _Entries, states: pl.Schema, action: pl.DataType) -> pl.Da
         raise MclogError(f"no row is a state that the log's columns {listed(states)} could hold.")
     _refuse_repeats(cells, written)
     cells = _normalised(cells, written)
-    return cells.select(*([pl.col("state").struct.unnest()] if keys else []), *_OWN_COLUMNS)
+    return cells.select(*([pl.col("state").struct.unnest()] if keys else []), *TABLE_COLUMNS)
 
 
 def _with_one_spelling(written: _Entries) -> _Entries:

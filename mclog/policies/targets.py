@@ -2,19 +2,23 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import numpy as np
 import polars as pl
 
+from mclog.compiled import Bools, Floats
 from mclog.errors import MclogError
+from mclog.io.labels import canonical, loose
 from mclog.io.values import in_type
 from mclog.log.batch import Batch
 from mclog.log.codes import CodedBatch, with_plain_text
 from mclog.log.episodes import ActionProbs, Reader
-from mclog.policies.table import PolicyTable
 from mclog.stats.growth import grown
 from mclog.wording import counted, listed, shown
+
+# Those of a `PolicyTable`, after the state's.
+TABLE_COLUMNS = ("action", "prob", "keep_behavior")
 
 
 @dataclass(frozen=True)
@@ -24,16 +28,14 @@ class Policy(ABC):
     name: str
     # Whether it is a column of probabilities, which may be rounded or belong to other actions.
     from_column: ClassVar[bool] = False
-    # Whether `settled` has anything to do.
-    needs_settling: ClassVar[bool] = False
 
     @abstractmethod
-    def reader(self) -> Reader:
-        """A function from a batch to π(Aₜ|Sₜ)."""
+    def read(self, episodes: CodedBatch) -> ActionProbs:
+        """π(Aₜ|Sₜ), for each row."""
 
-    def lookup(self, pairs: pl.DataFrame) -> ActionProbs | None:
-        """π(a|s) for each row of the state's columns and `action`, or None if the state does not tell."""
-        return None
+    def reader(self) -> Reader:
+        """`read`, for the batches of one thread."""
+        return self.read
 
     def distribution(self, states: pl.DataFrame) -> pl.DataFrame | None:
         """All that it may do in these states, or None if the state does not tell.
@@ -52,10 +54,6 @@ class Policy(ABC):
         """The code and the text of what a user must be told of it."""
         return None
 
-    def settled(self, pairs: pl.DataFrame, log: str, missing_states: str) -> "Policy":
-        """Itself, or a correction that needs another pass, now that all the log's pairs are known."""
-        return self
-
 
 def _numbered(states: pl.DataFrame) -> pl.DataFrame:
     """The row number of each state, as the column `state`."""
@@ -68,8 +66,8 @@ class ColumnTarget(Policy):
     column: str  # of a batch
     logarithm: bool
 
-    def reader(self) -> Reader:
-        return lambda coded: ActionProbs(coded.batch.numbers(self.column), self.logarithm)
+    def read(self, episodes: CodedBatch) -> ActionProbs:
+        return ActionProbs(episodes.batch.numbers(self.column), self.logarithm)
 
 
 @dataclass(frozen=True)
@@ -78,14 +76,12 @@ class ActionColumnTarget(Policy):
 
     column: str  # of a batch
 
-    def reader(self) -> Reader:
-        return lambda coded: self._agrees(*with_plain_text(coded.batch.frame[self.column, "action"]))
-
     def choices(self, batch: Batch) -> pl.DataFrame:
         given, logged = with_plain_text(batch.frame[self.column, "action"])
         return _numbered(given.to_frame()).with_columns(action=in_type(given, logged.dtype), prob=1.0)
 
-    def _agrees(self, given: pl.Series, logged: pl.Series) -> ActionProbs:
+    def read(self, episodes: CodedBatch) -> ActionProbs:
+        given, logged = with_plain_text(episodes.batch.frame[self.column, "action"])
         if (chosen := in_type(given, logged.dtype)).has_nulls():
             raise MclogError(
                 f"{self.name} must hold actions of the log's type, {logged.dtype}, but has "
@@ -98,61 +94,9 @@ class ActionColumnTarget(Policy):
 class AvailableTarget(Policy):
     """An equal choice among the actions that each row has on offer, as a list or as their number."""
 
-    def reader(self) -> Reader:
-        def read(coded: CodedBatch) -> ActionProbs:
-            offer = coded.batch.frame["available"]
-            return ActionProbs(1 / (offer.list.len() if offer.dtype == pl.List else offer).to_numpy())
-
-        return read
-
-
-@dataclass(frozen=True)
-class TableTarget(Policy):
-    """A state that the table lacks keeps the logging policy. Whether it may is settled after the pass."""
-
-    needs_settling: ClassVar[bool] = True
-    table: PolicyTable
-
-    def reader(self) -> Reader:
-        probs, keep, known = np.empty(0), np.empty(0, bool), 0
-
-        def read(coded: CodedBatch) -> ActionProbs:
-            nonlocal probs, keep, known
-            pairs, count = coded.pairs, coded.codes.pairs.count
-            if known < count:
-                new = self.lookup(coded.codes.pair_labels(np.arange(known, count)))
-                probs, keep = grown(probs, count), grown(keep, count)
-                probs[known:count], keep[known:count], known = new.values, new.keep, count
-            return ActionProbs(probs.take(pairs), keep=keep.take(pairs) if keep.any() else None)
-
-        return read
-
-    def lookup(self, pairs: pl.DataFrame) -> ActionProbs:
-        found, kept = self.table.lookup(pairs)
-        return ActionProbs(np.nan_to_num(found), keep=kept | np.isnan(found))
-
-    def distribution(self, states: pl.DataFrame) -> pl.DataFrame:
-        key, rows = self.table.states, self.table.frame.filter(~pl.col("keep_behavior"), pl.col("prob") > 0)
-        if not key:
-            return _numbered(states).join(rows.select("action", "prob"), how="cross", maintain_order="left")
-        # No column of a state is called keep_behavior.
-        given = states.select(key).cast(rows[:0, key].schema).with_row_index("keep_behavior")
-        found = given.join(rows.drop("keep_behavior"), key, maintain_order="left_right")
-        return found.select(pl.col("keep_behavior").cast(pl.Int64).alias("state"), "action", "prob")
-
-    def settled(self, pairs: pl.DataFrame, log: str, missing_states: str) -> Policy:
-        """A table's `Hit` means the log's `hit`, where only the whole log can show that to be unambiguous."""
-        table = self.table.spelled_like(pairs) if pl.String in pairs.dtypes else self.table
-        if not table.frame.equals(self.table.frame):
-            return replace(self, table=table)
-        if missing_states == "error" and (missing := np.isnan(table.lookup(pairs)[0])).any():
-            states = pairs.drop("action").filter(pl.Series(missing)).unique(maintain_order=True)
-            raise MclogError(
-                f"{self.name} lacks {counted(states.height, 'state')} that {log} visits (first: "
-                f"{shown(states.row(0, named=True))}). Add them, or keep the logging policy there with "
-                "--missing-states behavior."
-            )
-        return self
+    def read(self, episodes: CodedBatch) -> ActionProbs:
+        offer = episodes.batch.frame["available"]
+        return ActionProbs(1 / (offer.list.len() if offer.dtype == pl.List else offer).to_numpy())
 
 
 @dataclass(frozen=True)
@@ -161,15 +105,126 @@ class UniformTarget(Policy):
 
     actions: pl.Series
 
-    def reader(self) -> Reader:
-        return lambda coded: self.lookup(coded.batch.frame)
-
-    def lookup(self, pairs: pl.DataFrame) -> ActionProbs:
+    def read(self, episodes: CodedBatch) -> ActionProbs:
         if len(self.actions) > 1:
-            return ActionProbs(np.full(pairs.height, 1 / len(self.actions)))
-        logged = pairs["action"]
+            return ActionProbs(np.full(episodes.batch.steps, 1 / len(self.actions)))
+        logged = episodes.batch.frame["action"]
         return ActionProbs(logged.eq_missing(self.actions.cast(logged.dtype)).cast(pl.Float64).to_numpy())
 
     def distribution(self, states: pl.DataFrame) -> pl.DataFrame:
         choices = pl.DataFrame({"action": self.actions}).with_columns(prob=1 / len(self.actions))
         return _numbered(states).join(choices, how="cross", maintain_order="left_right")
+
+
+@dataclass(frozen=True)
+class PolicyTable(Policy):
+    """A table in a log's terms. A state that it lacks keeps the logging policy.
+
+    `frame` has the state's columns, `action`, `prob` (summing to 1 in each state) and `keep_behavior`.
+    A null action is one that the log's type cannot hold: its probability is never-logged mass.
+    """
+
+    frame: pl.DataFrame
+
+    @property
+    def states(self) -> list[str]:
+        """The names of the state's columns."""
+        return [name for name in self.frame.columns if name not in TABLE_COLUMNS]
+
+    def lookup(self, pairs: pl.DataFrame) -> tuple[Floats, Bools]:
+        """π(a|s) and keep_behavior for each pair, in order: 0 for an absent action, NaN if the state is."""
+        states, key = self.states, [*self.states, "action"]
+        found = pl.DataFrame([canonical(pairs[name]).cast(self.frame.schema[name]) for name in key])
+        found = found.join(self.frame.drop("keep_behavior"), on=key, how="left", maintain_order="left")
+        if states:
+            known = self.frame.select(*states, "keep_behavior").unique(states)
+            found = found.join(known, on=states, how="left", maintain_order="left")
+        else:
+            found = found.with_columns(keep_behavior=self.frame["keep_behavior"][0])
+        keep = found["keep_behavior"]
+        prob = np.where(keep.is_null().to_numpy(), np.nan, found["prob"].fill_null(0.0).to_numpy())
+        return prob, keep.fill_null(False).to_numpy(writable=True)
+
+    def read(self, episodes: CodedBatch) -> ActionProbs:
+        return self.reader()(episodes)
+
+    def of_pairs(self, pairs: pl.DataFrame) -> ActionProbs:
+        found, kept = self.lookup(pairs)
+        return ActionProbs(np.nan_to_num(found), keep=kept | np.isnan(found))
+
+    def reader(self) -> Reader:
+        """It looks each pair up only once."""
+        probs, keep, known = np.empty(0), np.empty(0, bool), 0
+
+        def read(coded: CodedBatch) -> ActionProbs:
+            nonlocal probs, keep, known
+            pairs, count = coded.pairs, coded.codes.pairs.count
+            if known < count:
+                new = self.of_pairs(coded.codes.pair_labels(np.arange(known, count)))
+                probs, keep = grown(probs, count), grown(keep, count)
+                probs[known:count], keep[known:count], known = new.values, new.keep, count
+            return ActionProbs(probs.take(pairs), keep=keep.take(pairs) if keep.any() else None)
+
+        return read
+
+    def distribution(self, states: pl.DataFrame) -> pl.DataFrame:
+        key, rows = self.states, self.frame.filter(~pl.col("keep_behavior"), pl.col("prob") > 0)
+        if not key:
+            return _numbered(states).join(rows.select("action", "prob"), how="cross", maintain_order="left")
+        # No column of a state is called keep_behavior.
+        given = states.select(key).cast(rows[:0, key].schema).with_row_index("keep_behavior")
+        found = given.join(rows.drop("keep_behavior"), key, maintain_order="left_right")
+        return found.select(pl.col("keep_behavior").cast(pl.Int64).alias("state"), "action", "prob")
+
+    def settled(self, pairs: pl.DataFrame, log: str, missing_states: str) -> Self:
+        """Given all the log's pairs: itself if it covers them, or a respelling that needs another pass."""
+        respelled = self.spelled_like(pairs) if pl.String in pairs.dtypes else self
+        if not respelled.frame.equals(self.frame):
+            return respelled
+        if missing_states == "error" and (missing := np.isnan(self.lookup(pairs)[0])).any():
+            states = pairs.drop("action").filter(pl.Series(missing)).unique(maintain_order=True)
+            raise MclogError(
+                f"{self.name} lacks {counted(states.height, 'state')} that {log} visits (first: "
+                f"{shown(states.row(0, named=True))}). Add them, or keep the logging policy there with "
+                "--missing-states behavior."
+            )
+        return self
+
+    def spelled_like(self, labels: pl.DataFrame) -> Self:
+        """Respell text as in the like-named columns of `labels`, where it is only typed another way.
+
+        That is letter case, a full stop or a ligature. A value stays as it is where the log has several
+        such spellings, or the change would merge two rows.
+        """
+        frame = self.frame
+        for name in (*self.states, "action"):
+            if name not in labels.columns or frame.schema[name] != pl.String:
+                continue
+            logged = canonical(labels[name].drop_nulls().unique().cast(pl.String)).unique()
+            if name == "action":
+                self._refuse_lookalikes(logged.sort())
+            logged = logged.filter(loose(logged).is_unique())
+            respelled = loose(frame[name]).replace_strict(loose(logged), logged, default=frame[name])
+            key = pl.struct(*self.states, *(["action"] if name == "action" else []))
+            keys = frame.with_columns(respelled).select(key=key, was=frame[name])
+            merges = keys.select(pl.col("was").n_unique().over("key") > 1).to_series()
+            frame = frame.with_columns(frame[name].zip_with(merges, respelled))
+        return replace(self, frame=frame)
+
+    def _refuse_lookalikes(self, logged: pl.Series) -> None:
+        """An action that the table never names has probability 0, which a slip of the pen must not earn."""
+        named, bare = self.frame["action"].drop_nulls().unique(), loose(logged)
+        # As keys or moves, single letters in two cases are two actions.
+        alike = bare.is_duplicated() & bare.is_in(loose(named).implode()) & (bare.str.len_chars() > 1)
+        doubtful = logged.filter((alike | (bare == "")) & ~logged.is_in(named.implode()))
+        if len(doubtful):
+            others = logged.filter((bare == loose(doubtful)[0]) & (logged != doubtful[0]))
+            beside = f" beside '{shown(others[0])}'" if len(others) else ""
+            raise MclogError(
+                f"{self.name} never names the action '{shown(doubtful[0])}', which the log has{beside}. "
+                "Correct the log or, if it is an action of its own, give it a row, even with prob 0."
+            )
+
+
+def TableTarget(name: str, table: PolicyTable) -> PolicyTable:
+    return table

@@ -23,6 +23,13 @@ FIRST_VERSION = (
     "4611238d5c515180324541a8056cc0962480280a402c4500308a03c88a0a9c10"
 )
 HELD_OUT = 190, 59_243
+SECOND_VERSION = (
+    "mclog/2 holdout=0.3 seed=0 log=189beb1c82fb56ce ids=b2ff2df42cacbabb "
+    "by_id=330484470012e168ce1af879030800a844448273268142b0d1bef10a2458c056"
+    "4611238d5c515180324541a8056cc0962480280a402c4500308a03c88a0a9c10 "
+    "by_unit=88420ac02014872d4810c361a205c8c0041a07200c8c1f858b00109c8f41d410"
+    "28099b100012510041098002504989113121584f55a1152202261423f0564809"
+)
 
 
 def scored(log, policy, **options):
@@ -34,6 +41,12 @@ def scored(log, policy, **options):
 def test_a_policy_file_of_the_first_version_keeps_its_held_out_episodes(unit):
     policy = pl.DataFrame({"action": ["go"], "learned_from": [FIRST_VERSION]})
     assert scored(LOG.reverse(), policy, unit=unit) == HELD_OUT
+
+
+def test_the_second_version_keeps_its_text_and_its_held_out_users():
+    learned = mclog.improve(LOG)
+    assert learned.learned_from == SECOND_VERSION
+    assert scored(LOG.reverse(), learned.policy) == (220, 65_560)
 
 
 def test_with_no_units_the_first_version_is_still_written():

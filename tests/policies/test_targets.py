@@ -170,3 +170,15 @@ def test_long_paths_are_cut_to_what_tells_them_apart():
     names = f"{folder}/a/p.csv", f"{folder}/b/p.csv", f"{folder}/q.csv", "A/B test"
     assert shortened(*names) == ["a/p.csv", "b/p.csv", "q.csv", "A/B test"]
     assert shortened("data/p.csv") == ["data/p.csv"]
+
+
+def test_a_model_names_the_state_of_a_log_that_has_none():
+    log = bandit([0, 1, 2]).with_columns(noise=1.0)
+    tree = DecisionTreeClassifier().fit(log.select("noise", "x"), log["best"])
+    assert value(log, target=tree) == value(log, target=tree.predict) == 1
+    narrow = DecisionTreeClassifier().fit(log.select("x"), log["best"])
+    ranked = mclog.compare(log, target={"narrow": narrow, "wide": tree}, bandit=True)
+    assert [target.value for target in ranked.targets] == [1, 1]
+    peeking = DecisionTreeClassifier().fit(log.select("x", "action"), log["best"])
+    with pytest.raises(mclog.MclogError, match="no state column"):
+        value(log, target=peeking)

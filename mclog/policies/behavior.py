@@ -124,6 +124,10 @@ class FittedBehavior(Policy):
             found[rows] = probs[np.arange(len(rows)), places[rows]]
         return ActionProbs(found)
 
+    @property
+    def fitted_rows(self) -> int:
+        return self.rows
+
     def note(self) -> tuple[str, str]:
         return "estimated_behavior", self.report
 

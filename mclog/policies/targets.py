@@ -50,6 +50,11 @@ class Policy(ABC):
         """`distribution` for a batch's rows, or None if only the logged action's probability is known."""
         return self.distribution(with_plain_text(batch.states))
 
+    @property
+    def fitted_rows(self) -> int:
+        """The rows that a classifier learned it from, or 0."""
+        return 0
+
     def note(self) -> tuple[str, str] | None:
         """The code and the text of what a user must be told of it."""
         return None

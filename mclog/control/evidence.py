@@ -8,8 +8,14 @@ import numpy as np
 from scipy.special import chdtrc, ndtr
 
 from mclog.compiled import Bools, Floats, Ints
+from mclog.estimators.counted_model import SortedIndex
+from mclog.log.codes import Recoding
+from mclog.log.episodes import Episodes
 from mclog.mdp.greedy import TIE, greedy_pairs
-from mclog.stats.moments import WeightedMoments, effective_size, weighted
+from mclog.stats import moments
+from mclog.stats.growth import grown
+from mclog.stats.units import GROUPS, jackknife, units_repeat
+from mclog.stats.weights import scaled
 
 # Of two actions that are truly equal and equally logged, noise moves a given one to the other so often.
 FALSE_MOVES = 0.3
@@ -17,6 +23,9 @@ FALSE_MOVES = 0.3
 FALSE_SPREAD, FALSE_TREND = 0.08, 0.02
 # A state's variance counts the whole log's as so many visits.
 _POOLED_VISITS = 4
+# Each pair's returns are summed by so many groups of units.
+PAIR_GROUPS = 32
+ALL = slice(None)
 
 
 @dataclass(frozen=True)
@@ -34,11 +43,13 @@ class ActionValues:
 
     @classmethod
     @np.errstate(all="ignore")
-    def of(cls, state: Ints, cells: WeightedMoments) -> Self:
-        """The weighted mean of each cell's outcomes."""
-        visits, mean = effective_size(cells), cells["wd"] / cells["w"]
+    def of(cls, index: SortedIndex, cells: moments.WeightedMoments) -> Self:
+        """The weighted mean of the outcomes in each pair's cell."""
+        cells = grown(cells, len(index.order))[index.order]
+        visits, mean = moments.effective_size(cells), cells["wd"] / cells["w"]
         variance = (cells["wwdd"] - mean * (2 * cells["wwd"] - mean * cells["ww"])) / cells["ww"]
-        return cls(state, weighted(cells), visits, np.fmax(variance * visits, 0), np.zeros((len(state), 0)))
+        squares = np.fmax(variance * visits, 0)
+        return cls(index.state, moments.weighted(cells), visits, squares, np.zeros((len(cells), 0)))
 
     def thinned(self, design_effects: Floats | float) -> Self:
         """The evidence, where so many visits count as one."""
@@ -136,3 +147,78 @@ class ActionValues:
         return bool(
             (scale > 0 and chdtrc(mean / scale, total / scale) < FALSE_SPREAD) or ndtr(-trend) < FALSE_TREND
         )
+
+
+class Outcomes:
+    """Sums of what followed each pair. A subclass's `update` says what that is: a reward or a return."""
+
+    def __init__(self) -> None:
+        self.cells = moments.empty_cells(0)
+
+    def add(
+        self, episodes: Episodes, outcomes: Floats, weights: Floats | None = None, rows: Ints | slice = ALL
+    ) -> None:
+        """Each row has an outcome, and may have a weight beside its sample weight. Only `rows` count."""
+        if (sampled := _row_weights(episodes)) is not None:
+            weights = sampled if weights is None else sampled * weights
+        pairs = episodes.pairs[rows]
+        self.cells = grown(self.cells, episodes.codes.pairs.count)
+        scales = moments.UNWEIGHTED if weights is None else scaled(weights[rows])
+        moments.add_samples(self.cells, pairs, outcomes[rows], scales)
+
+    def merge(self, other: Self, recoding: Recoding) -> None:
+        self.cells = moments.merged(self.cells, recoding.pairs, other.cells)
+
+
+def _row_weights(episodes: Episodes) -> Floats | None:
+    weights = episodes.sample_weight
+    return None if weights is None else np.repeat(weights, episodes.batch.lengths)
+
+
+class UnitReturns(Outcomes):
+    """Shows how far the visits of one unit repeat each other. `sums[pair, group]` is Σw and ΣwG."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.sums, self.episodes = np.zeros((0, PAIR_GROUPS, 2)), np.zeros(GROUPS)
+
+    def update(self, episodes: Episodes) -> None:
+        assert episodes.unit is not None
+        self.add(episodes, episodes.returns)
+        self.episodes += np.bincount(episodes.unit, minlength=GROUPS)
+        self.sums = grown(self.sums, episodes.codes.pairs.count)
+        groups = np.repeat(episodes.unit % PAIR_GROUPS, episodes.batch.lengths)
+        places = 2 * (episodes.pairs * PAIR_GROUPS + groups)
+        weights = 1.0 if (sampled := _row_weights(episodes)) is None else sampled
+        np.add.at(self.sums.reshape(-1), places, weights)
+        np.add.at(self.sums.reshape(-1), places + 1, weights * episodes.returns)
+
+    def merge(self, other: Self, recoding: Recoding) -> None:
+        super().merge(other, recoding)
+        pairs = recoding.pairs[: len(other.sums)]
+        self.episodes += other.episodes
+        self.sums = grown(self.sums, int(pairs.max(initial=-1)) + 1)
+        self.sums[pairs] += other.sums[: len(pairs)]
+
+    @np.errstate(all="ignore")
+    def design_effects(self, index: SortedIndex) -> Floats | float:
+        """For each pair, how many of its visits tell as much as one independent visit would.
+
+        That is the variance by unit of the differences between its state's actions, over that by visit. What
+        a unit adds to all actions alike cancels. One state's figure is noisy, so the whole log's counts too.
+        """
+        if not units_repeat(self.episodes):
+            return 1.0
+        values = ActionValues.of(index, self.cells)
+        weights, totals = grown(self.sums, len(index.order))[index.order].T
+        shifts = jackknife(totals - np.nan_to_num(values.q) * weights, weights)
+        by_unit = values.by_state(values.visits * sum(values.centred(shift) ** 2 for shift in shifts))
+        by_visit = values.by_state(
+            (1 - values.shares(values.visits)) * values.squares / (values.visits - 1 + 1e-9)
+        )
+        effects, sizes = np.nan_to_num(by_unit / by_visit, nan=1, posinf=1), values.by_state(values.visits)
+        overall = np.average(effects, weights=sizes * (by_visit > 0) + 1e-9)
+        effect = np.maximum(effects, np.maximum(overall, 1))
+        # Units cannot be seen to differ in a pair that only one or two of them visited.
+        groups = np.count_nonzero(weights, axis=0)
+        return np.fmax(effect[index.state], np.where(groups < 3, values.visits / groups, 1))

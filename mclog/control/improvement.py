@@ -4,29 +4,24 @@ import json
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import polars as pl
 
 from mclog.control import cautious, monte_carlo, planning, tree
-from mclog.control.kept_episodes import KeptEpisodes
-from mclog.control.offers import Offers
-from mclog.control.outcomes import UnitReturns
-from mclog.control.policy import changes_frame, policy_frame
-from mclog.control.training_set import ImproveOptions, LearnedPolicy, TrainingSet
-from mclog.diagnostics.overlap import TargetProbs
+from mclog.control.policy import LearnedPolicy
+from mclog.control.training_set import ImproveOptions, LearningSums, TrainingSet
 from mclog.errors import MclogError
 from mclog.estimators.answers import estimate_result
-from mclog.estimators.counted_model import SortedIndex
 from mclog.estimators.evaluate import behavior_column, evaluate, whole_log_blanks
 from mclog.estimators.pass_plan import Extras
 from mclog.estimators.settings import Settings, built_in
+from mclog.log.episodes import Blank
 from mclog.log.intake import Intake
 from mclog.log.layout import Needs
 from mclog.log.log import Log
-from mclog.log.sample import Accumulators, Sample, Where, hardly_repeat
+from mclog.log.sample import Accumulators, Sample, hardly_repeat
 from mclog.policies.binding import bound, first_pass, learned_here, view_for
-from mclog.policies.counted import PairCounts
 from mclog.policies.holdout import Fingerprint, Holdout, LearnedFrom
 from mclog.policies.specs import TargetSpec, choose_table
 from mclog.policies.table import load_policy
@@ -37,9 +32,10 @@ from mclog.wording import counted
 
 
 class Method(NamedTuple):
-    learn: Callable[[TrainingSet], LearnedPolicy] | None  # None for the one that learns on no table of states
-    # Given the number of targets, the accumulator that sees the learning episodes during the first pass.
-    accumulator: Callable[[int], Any]
+    """Rules have no `learn` and no `sums`: they need no table of states, and draw episodes of their own."""
+
+    learn: Callable[[TrainingSet], LearnedPolicy] | None = None
+    sums: Callable[[Sample], dict[str, Blank]] | None = None  # of the learning episodes, in the first pass
     takes_target: bool = False
     needs_behavior: bool = False
     keeps_behavior: bool = False  # it starts from the logged probabilities, if the log has them
@@ -47,35 +43,18 @@ class Method(NamedTuple):
 
 
 METHODS = {
-    "auto": Method(cautious.auto, planning.TrainingCounts, keeps_behavior=True),
-    "cautious": Method(cautious.cautious, planning.TrainingCounts, keeps_behavior=True),
-    "gradual": Method(cautious.gradual, cautious.ActionReturns, needs_behavior=True, keeps_behavior=True),
-    "rules": Method(None, tree.NoSums, needs_behavior=True),
-    "greedy": Method(monte_carlo.greedy, monte_carlo.action_values, takes_target=True),
-    "iterate": Method(monte_carlo.iterate, monte_carlo.action_values, takes_target=True, needs_behavior=True),
-    "control": Method(monte_carlo.control, monte_carlo.action_values, needs_behavior=True),
-    "model": Method(planning.model, planning.TrainingCounts),
+    "auto": Method(cautious.auto, cautious.cautious_sums, keeps_behavior=True),
+    "cautious": Method(cautious.cautious, cautious.cautious_sums, keeps_behavior=True),
+    "gradual": Method(cautious.gradual, cautious.gradual_sums, needs_behavior=True, keeps_behavior=True),
+    "rules": Method(needs_behavior=True),
+    "greedy": Method(monte_carlo.greedy, monte_carlo.visit_sums, takes_target=True),
+    "iterate": Method(monte_carlo.iterate, monte_carlo.visit_sums, takes_target=True, needs_behavior=True),
+    "control": Method(monte_carlo.control, monte_carlo.visit_sums, needs_behavior=True),
+    "model": Method(planning.model, planning.model_sums),
     "safe": Method(
-        planning.safe, planning.TrainingCounts, needs_behavior=True, keeps_behavior=True, min_visits=20
+        planning.safe, planning.model_sums, needs_behavior=True, keeps_behavior=True, min_visits=20
     ),
 }
-
-
-OFFERS_VARY = Note(
-    "offers_vary",
-    "The actions on offer vary from row to row within a state, where a table can take only those always on "
-    "offer. To use the others, put what decides the offer in --state.",
-)
-
-
-class LearnedTable(NamedTuple):
-    """What was learned, whether on states or on rules."""
-
-    method: str
-    policy: pl.DataFrame
-    changes: pl.DataFrame
-    notes: list[Note]
-    iterations: int = 1
 
 
 def improvement(
@@ -90,10 +69,12 @@ def improvement(
     census, fingerprint, layout = intake.census, intake.summary["fingerprint"].fingerprint, sample.view.layout
     if learned_here(start, fingerprint):
         _refuse_leak(start[0], split, fingerprint, log.name)
-    if method == "rules":
-        table = _on_rules(sample, options, settings.level)
+    if learn := METHODS[method].learn:
+        training = TrainingSet.of(sample, intake.summary, options)
+        table = learn(training).tables(training, settings.level)
+        del training  # whose arrays would otherwise stay while the policy is scored
     else:
-        table = _on_states(sample, intake.summary, options, settings.level)
+        table = tree.learn_rules(sample, options, settings.level)
     learned_from = LearnedFrom.of(split, fingerprint, keyed_by)
     policy = table.policy.with_columns(learned_from=pl.lit(str(learned_from)))
     if layout.bins and method != "rules":
@@ -104,12 +85,8 @@ def improvement(
         notes.append(Note("no_state", message))
     if split.holdout:
         choice = choose_table(log, replace(load_policy(policy), name=output or "the learned policy"))
-        holdout = _score(
-            log,
-            choice,
-            settings,
-            Extras(tables=False if method == "rules" else None, whole_log=intake.summary),
-        )
+        extras = Extras(tables=False if method == "rules" else None, whole_log=intake.summary)
+        holdout = _score(log, choice, settings, extras)
         long = any(note.code in ("try_model", "scored_by_model") for note in holdout.notes)
         if long and method in ("greedy", "iterate", "control"):
             message = "On long episodes whose states repeat, `--method auto` often learns far more."
@@ -190,17 +167,12 @@ def _first_pass(
     log, method, split = sample.view.log, METHODS[options.method], options.split
     keys = frozenset([keyed_by, *(choice.learned_from.keyed_by for choice in start if choice.learned_from)])
     blanks = whole_log_blanks(keys, weighed=bool(split.holdout))
-    blanks["learning"] = partial(Where, split.learning, partial(method.accumulator, len(start)))
-    if options.method != "rules":
-        blanks["counts"] = PairCounts
-        if "available" in log.roles:
-            blanks["offers"] = Offers
-        if split.by_unit:
-            blanks["units"] = partial(Where, split.learning, UnitReturns)
-    if options.method in ("auto", "cautious"):
-        blanks["kept"] = partial(KeptEpisodes, split.learning, sample.view.rows)
-    if method.keeps_behavior and sample.behavior:
-        sample, blanks["behavior"] = replace(sample, targets=[sample.behavior]), partial(TargetProbs, 1)
+    if method.sums is None:
+        blanks["learning"] = partial(LearningSums, split, {})
+    else:
+        if method.keeps_behavior and sample.behavior:  # whose probabilities are then tabulated as a target's
+            sample = replace(sample, targets=[sample.behavior])
+        blanks |= TrainingSet.blanks(sample, split, method.sums(sample))
     sample, intake = first_pass(sample, blanks, settings.missing_states)
     sums = intake.summary
     if intake.undecided is not None or not (sums["learning"].episodes or sample.codes.pairs.count):
@@ -212,33 +184,6 @@ def _first_pass(
             "Hold out fewer with --holdout."
         )
     return replace(sample, targets=()).finished().where(split.learning), intake
-
-
-def _on_states(sample: Sample, sums: Accumulators, options: ImproveOptions, level: float) -> LearnedTable:
-    index = SortedIndex.of(sample.codes)
-    training = TrainingSet(
-        sample=sample,
-        sums=sums["learning"].sums,
-        index=index,
-        counts=sums["counts"].counts[index.order],
-        behavior_probs=sums.get("behavior"),
-        offers=sums["offers"].sure(index) if "offers" in sums else None,
-        design_effects=sums["units"].sums.design_effects(index) if "units" in sums else 1.0,
-        kept=sums.get("kept"),
-        options=options,
-    )
-    learn = METHODS[options.method].learn
-    assert learn is not None
-    learned = learn(training)
-    notes = [*learned.notes, *[OFFERS_VARY] * (not training.available.all())]
-    tables = policy_frame(training, learned), changes_frame(training, learned, level)
-    return LearnedTable(learned.method or options.method, *tables, notes, learned.iterations)
-
-
-def _on_rules(sample: Sample, options: ImproveOptions, level: float) -> LearnedTable:
-    policy, changes, offers_vary = tree.learn_rules(sample, options, level)
-    notes = [cautious.NO_EVIDENCE] * policy["keep_behavior"].all() + [OFFERS_VARY] * offers_vary
-    return LearnedTable("rules", policy, changes, notes)
 
 
 def _refuse_leak(start: TargetSpec, new: Holdout, fingerprint: Fingerprint, log: str) -> None:

@@ -1,23 +1,68 @@
 """What a method learned, as tables with the log's labels."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
 import numpy as np
 import polars as pl
 from scipy.special import ndtri
 
 from mclog.compiled import Floats
-from mclog.control.training_set import LearnedPolicy, TrainingSet
+from mclog.control.evidence import ActionValues
+from mclog.control.training_set import TrainingSet
 from mclog.errors import MclogError
 from mclog.log.codes import MOST_PAIRS, Codes
 from mclog.mdp.greedy import TIE
 from mclog.results.frames import nullable, ranks
+from mclog.results.values import Note
+
+NO_EVIDENCE = Note(
+    "no_evidence",
+    "The learning episodes do not show a better policy, so the logging policy is kept. Log more episodes.",
+)
+OFFERS_VARY = Note(
+    "offers_vary",
+    "The actions on offer vary from row to row within a state, where a table can take only those always on "
+    "offer. To use the others, put what decides the offer in --state.",
+)
+
+
+class LearnedTables(NamedTuple):
+    """What was learned, whether on states or on rules."""
+
+    method: str
+    policy: pl.DataFrame
+    changes: pl.DataFrame
+    notes: list[Note]
+    iterations: int = 1
+
+
+@dataclass(frozen=True)
+class LearnedPolicy:
+    """π(a|s) before ε is added. A state whose `probs` are all 0 keeps the logging policy.
+
+    What a state's `probs` lack of 1 is the `baseline`'s probability of actions that it never logged there.
+    """
+
+    probs: Floats
+    values: ActionValues
+    baseline: Floats  # the logging policy: as the method knows it
+    notes: Sequence[Note] = ()
+    iterations: int = 1
+    method: str | None = None  # the one that `auto` chose
+
+    def tables(self, training: TrainingSet, level: float) -> LearnedTables:
+        notes = [*self.notes, *[OFFERS_VARY] * (not training.available.all())]
+        frames = policy_frame(training, self), _changes_frame(training, self, level)
+        return LearnedTables(self.method or training.options.method, *frames, notes, self.iterations)
 
 
 def policy_frame(training: TrainingSet, learned: LearnedPolicy) -> pl.DataFrame:
     """The state's columns, `action`, `prob` and `keep_behavior`, sorted."""
     index, codes, epsilon = training.index, training.sample.codes, training.options.epsilon
     keep = training.of_state(learned.probs) == 0
-    baseline = training.frequencies if learned.baseline is None else learned.baseline
-    baseline = baseline * (training.available | (training.choices == 0))
+    baseline = learned.baseline * (training.available | (training.choices == 0))
     probs, unlogged = _completed(training, np.where(keep, baseline, learned.probs), baseline)
     if not epsilon and not unlogged.any():
         rows = probs > 0
@@ -62,7 +107,7 @@ def _completed(training: TrainingSet, probs: Floats, baseline: Floats) -> tuple[
     return np.where(named, probs, probs + spent), np.where(named, rest / missing, 0)
 
 
-def changes_frame(training: TrainingSet, learned: LearnedPolicy, level: float) -> pl.DataFrame:
+def _changes_frame(training: TrainingSet, learned: LearnedPolicy, level: float) -> pl.DataFrame:
     """The states where the log shows the policy to gain, most first: by `margin` times `visits`.
 
     `margin` is the low end of the interval of the learned policy's mean q less that of the logged actions.
@@ -70,12 +115,10 @@ def changes_frame(training: TrainingSet, learned: LearnedPolicy, level: float) -
     """
     values, frequencies = learned.values, training.frequencies
     margin, error = values.margins(learned.probs, frequencies)
-    margin = np.where(values.by_state(learned.probs) > 0, margin - ndtri((1 + level) / 2) * error, 0)[
-        values.state
-    ]
+    least = margin - ndtri((1 + level) / 2) * error
+    margin = np.where(values.by_state(learned.probs) > 0, least, 0)[values.state]
     visits = training.of_state(values.visits).round().astype(np.int64)
-    gained = learned.probs - (frequencies if learned.baseline is None else learned.baseline)
-    chosen = np.flatnonzero(training.greedy(gained, values.visits) * (margin > TIE))
+    chosen = np.flatnonzero(training.greedy(learned.probs - learned.baseline, values.visits) * (margin > TIE))
     chosen = chosen[np.argsort(-(margin * visits)[chosen], kind="stable")]
     numbers = {"margin": margin[chosen], "logged_share": frequencies[chosen]}
     labels = training.sample.codes.pair_labels(training.index.order[chosen])

@@ -3,23 +3,26 @@
 Arrays run over the log's pairs, sorted by state and then by action.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, Self
 
 import numpy as np
 import polars as pl
 
 from mclog.compiled import Bools, Floats, Ints
-from mclog.control.evidence import ActionValues
-from mclog.control.kept_episodes import KeptEpisodes
+from mclog.control.evidence import ActionValues, UnitReturns
+from mclog.control.offers import Offers
 from mclog.diagnostics.overlap import TargetProbs
 from mclog.estimators.counted_model import SortedIndex
-from mclog.log.sample import Sample
+from mclog.log.codes import Recoding
+from mclog.log.episodes import Blank, Episodes
+from mclog.log.sample import Accumulators, Sample
 from mclog.mdp.greedy import greedy_pairs
+from mclog.policies.counted import PairCounts
 from mclog.policies.holdout import Holdout
-from mclog.results.values import Note
+from mclog.stats.moments import WeightedMoments
 
 
 @dataclass(frozen=True)
@@ -30,84 +33,92 @@ class ImproveOptions:
     min_visits: int
 
 
-@dataclass(frozen=True)
-class LearnedPolicy:
-    """π(a|s) before ε is added. A state whose `probs` are all 0 keeps the logging policy.
+class LearningSums:
+    """Accumulators, by name, that see only the episodes that are not held out."""
 
-    What a state's `probs` lack of 1 is the `baseline`'s probability of actions that it never logged there.
-    """
+    def __init__(self, split: Holdout, blanks: Mapping[str, Blank]) -> None:
+        self.split, self.episodes = split, 0
+        self.sums = {name: blank() for name, blank in blanks.items()}
 
-    probs: Floats
-    values: ActionValues
-    baseline: Floats | None = None  # the logging policy, if not the logged frequencies
-    notes: Sequence[Note] = ()
-    iterations: int = 1
-    method: str | None = None  # the one that `auto` chose
+    def update(self, episodes: Episodes) -> None:
+        if len(learning := episodes.where(self.split.learning(episodes.batch))):
+            self.episodes += len(learning)
+            for accumulator in self.sums.values():
+                accumulator.update(learning)
+
+    def merge(self, other: Self, recoding: Recoding) -> None:
+        self.episodes += other.episodes
+        for name, accumulator in self.sums.items():
+            accumulator.merge(other.sums[name], recoding)
 
 
 @dataclass(frozen=True)
 class TrainingSet:
-    """`sample` has the learning episodes, and `sums` is the method's accumulator of them.
+    """`sample` has the learning episodes, and `sums` are the method's accumulators of them.
 
-    The `index`, the `counts` of each pair's rows and the logged probabilities cover the whole log.
+    The `index`, the probabilities and the offers cover the whole log.
     """
 
     sample: Sample
-    sums: Any
+    options: ImproveOptions
+    sums: Mapping[str, Any]
     index: SortedIndex
-    counts: Floats
-    behavior_probs: TargetProbs | None
+    frequencies: Floats  # the share of its state's rows that have the pair
+    logged: Floats  # b(a|s): as logged, or failing that, as counted
+    logged_varies: Bools  # the logged probabilities in the pair's state are not those of one policy
     offers: pl.DataFrame | None  # each `state` and `action` that is always available, if the log says
     design_effects: Floats | float  # so many of a pair's visits count as one, since units repeat
-    kept: KeptEpisodes | None  # for a method that tests the state
-    options: ImproveOptions
+
+    @staticmethod
+    def blanks(sample: Sample, split: Holdout, own: Mapping[str, Blank]) -> dict[str, Blank]:
+        """What the first pass must sum, for a method that has its `own` accumulators."""
+        # These come first, so that the learning episodes find their pairs already coded.
+        blanks: dict[str, Blank] = {"counts": PairCounts}
+        if "available" in sample.view.log.roles:
+            blanks["offers"] = Offers
+        if any(target is sample.behavior for target in sample.targets):
+            blanks["behavior"] = partial(TargetProbs, 1)
+        learning = {**own, "units": UnitReturns} if split.by_unit else own
+        return blanks | {"learning": partial(LearningSums, split, learning)}
+
+    @classmethod
+    def of(cls, sample: Sample, whole: Accumulators, options: ImproveOptions) -> Self:
+        """From the filled `blanks`."""
+        index, sums = SortedIndex.of(sample.codes), whole["learning"].sums
+        state, counts = index.state, whole["counts"].counts[index.order]
+        logged = frequencies = counts / np.bincount(state, counts)[state]
+        varies = np.zeros(len(counts), bool)
+        if "behavior" in whole:
+            probs, differ, _ = (each[index.order] for each in whole["behavior"].of(0, sample.codes))
+            totals, varies = np.bincount(state, probs)[state], np.bincount(state, differ)[state] > 0
+            # So little off 1 is rounding.
+            logged = np.where(varies, frequencies, probs / np.where(totals > 0.995, totals, 1))
+        offers = whole["offers"].sure(index) if "offers" in whole else None
+        effects = sums["units"].design_effects(index) if "units" in sums else 1.0
+        return cls(sample, options, sums, index, frequencies, logged, varies, offers, effects)
+
+    def evidence(self, cells: WeightedMoments) -> ActionValues:
+        """From the sums of each pair's outcomes."""
+        return ActionValues.of(self.index, cells).thinned(self.design_effects)
 
     def of_state(self, by_pair: Floats | Ints | Bools) -> Floats:
         """For each pair, the sum over its state's pairs."""
         return np.bincount(self.index.state, by_pair).astype(float)[self.index.state]
 
     @cached_property
-    def frequencies(self) -> Floats:
-        """For each pair, the share of its state's rows that have it."""
-        return self.counts / self.of_state(self.counts)
-
-    @cached_property
-    def logged_varies(self) -> Bools:
-        """Whether the logged probabilities in the pair's state are not those of one policy of the state."""
-        if self.behavior_probs is None:
-            return np.zeros(len(self.counts), bool)
-        return self.of_state(self.behavior_probs.of(0, self.sample.codes)[1][self.index.order]) > 0
-
-    @cached_property
-    def logged(self) -> Floats:
-        """b(a|s): as logged, or failing that, as counted."""
-        if self.behavior_probs is None:
-            return self.frequencies
-        probs = self.behavior_probs.of(0, self.sample.codes)[0][self.index.order]
-        totals = self.of_state(probs)
-        # So little off 1 is rounding.
-        return np.where(self.logged_varies, self.frequencies, probs / np.where(totals > 0.995, totals, 1))
-
-    @cached_property
     def available(self) -> Bools:
         """Whether the pair's action is on offer in every row of its state."""
         if self.offers is None:
-            return np.ones(len(self.counts), bool)
-        pairs, offers = (
-            self.index.actions.with_columns(state=self.index.state),
-            self.offers.with_columns(sure=True),
-        )
-        return (
-            pairs.join(offers, ["state", "action"], "left", maintain_order="left")["sure"]
-            .is_not_null()
-            .to_numpy()
-        )
+            return np.ones(len(self.logged), bool)
+        pairs, offers = self.index.actions.with_columns(state=self.index.state), self.offers.with_row_index()
+        found = pairs.join(offers, ["state", "action"], "left", maintain_order="left")
+        return found["index"].is_not_null().to_numpy()
 
     @cached_property
     def choices(self) -> Ints:
         """|A(s)|, for each pair: the actions that are always on offer in its state, or else all the log's."""
         if self.offers is None:
-            return np.full(len(self.counts), self.index.actions.n_unique())
+            return np.full(len(self.logged), self.index.actions.n_unique())
         return np.bincount(self.offers["state"].to_numpy(), minlength=len(self.index.ranks))[self.index.state]
 
     @cached_property

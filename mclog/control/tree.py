@@ -6,7 +6,7 @@ confirm each rule, by the doubly robust estimate of its gain over the logging po
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import polars as pl
@@ -14,12 +14,13 @@ from scipy.special import ndtri, stdtr
 
 from mclog.compiled import Bools, Floats, Ints
 from mclog.control.evidence import FALSE_MOVES
+from mclog.control.policy import NO_EVIDENCE, OFFERS_VARY, LearnedTables
 from mclog.control.training_set import ImproveOptions
 from mclog.errors import MclogError, import_extra
 from mclog.features.encoding import Encoder, scalars
 from mclog.features.learners import FOLDS, PARTS, Learner, Model, groups_of_rows, weights_of_rows
 from mclog.features.training import training_episodes
-from mclog.log.codes import Codes, Recoding
+from mclog.log.codes import Codes
 from mclog.log.episodes import Episodes
 from mclog.log.sample import Sample
 from mclog.log.workers import Threads
@@ -31,25 +32,6 @@ DEPTH, MOST_RULES, CONFIRMING = 4, 12, 0.3
 MOST_PREDICTIONS, CUTS = 400_000, 100
 # Noise passes each of the two tests that confirm a rule so often, given so many rows that took its action.
 FALSE_RULES, FEWEST_ROWS = 0.02, 10
-
-
-class NoSums:
-    """The first pass gathers nothing for rules, which draw their episodes in a pass of their own."""
-
-    def __init__(self, targets: int) -> None:
-        pass
-
-    def update(self, episodes: Episodes) -> None:
-        pass
-
-    def merge(self, other: Self, recoding: Recoding) -> None:
-        pass
-
-
-class LearnedRules(NamedTuple):
-    policy: pl.DataFrame
-    changes: pl.DataFrame
-    offers_vary: bool
 
 
 @dataclass(frozen=True)
@@ -128,7 +110,7 @@ class ActionModels:
         return q
 
 
-def learn_rules(sample: Sample, options: ImproveOptions, level: float) -> LearnedRules:
+def learn_rules(sample: Sample, options: ImproveOptions, level: float) -> LearnedTables:
     learner, (rows, actions) = Learner.of(sample), DrawnRows.of(training_episodes(sample))
     confirming = rows.groups >= (1 - CONFIRMING) * FOLDS * PARTS
     if confirming.all():
@@ -160,7 +142,8 @@ def learn_rules(sample: Sample, options: ImproveOptions, level: float) -> Learne
     changes = changes.filter(changed, pl.col("margin") > 0).sort(-pl.col("margin") * pl.col("visits"))
     probs = np.where(changed[:, None], proposed[:, None] == np.arange(len(actions)), shares)
     policy = _table(texts, actions, probs, ~changed, always, options.epsilon)
-    return LearnedRules(policy, changes, not always.all())
+    notes = [NO_EVIDENCE] * (not changed.any()) + [OFFERS_VARY] * (not always.all())
+    return LearnedTables("rules", policy, changes, notes)
 
 
 def _offered(episodes: Episodes, actions: pl.Series) -> Bools:
@@ -209,14 +192,11 @@ class RuleGains:
         ratios = (rows.action == proposed[met]) / rows.behavior
         gains = (ratios - 1) * (rows.returns - q)  # q + ρ (G − q), less G
         sizes, units = total(rows.weights), np.unique(rows.units, return_inverse=True)[1]
-        mean, shifts = (
-            total(rows.weights * gains) / sizes,
-            np.zeros((units.max(initial=0) + 1, len(proposed))),
-        )
+        mean = total(rows.weights * gains) / sizes
+        shifts = np.zeros((units.max(initial=0) + 1, len(proposed)))
         np.add.at(shifts, (units, met), rows.weights * (gains - mean[met]) / sizes[met])
-        return cls(
-            np.nan_to_num(mean), sizes, shifts, total(ratios > 0) * (total(rows.weights * ratios) > sizes / 2)
-        )
+        taken = total(ratios > 0) * (total(rows.weights * ratios) > sizes / 2)
+        return cls(np.nan_to_num(mean), sizes, shifts, taken)
 
     @property
     def error(self) -> Floats:
@@ -226,10 +206,8 @@ class RuleGains:
     def confirmed(self, eligible: Bools) -> Bools:
         """A rule that gains beyond doubt; and if the rules gain together, any that seems to."""
         sizes = self.sizes * eligible
-        p_values, together = (
-            _p_value(self.mean, self.shifts),
-            _p_value(sizes @ self.mean, self.shifts @ sizes),
-        )
+        p_values = _p_value(self.mean, self.shifts)
+        together = _p_value(sizes @ self.mean, self.shifts @ sizes)
         return eligible & (p_values < (FALSE_MOVES if together < FALSE_RULES else FALSE_RULES / len(sizes)))
 
 
@@ -269,13 +247,8 @@ class FeatureScale:
     def of_text(cls, column: pl.Series, preferences: Floats) -> Self:
         counts = column.drop_nulls().alias("value").value_counts().filter(pl.col("count") >= FEWEST_ROWS)
         common = counts.sort("count", "value", descending=[True, False])["value"].head(CUTS).to_list()
-        codes = (
-            column.cast(pl.Enum(common), strict=False)
-            .to_physical()
-            .cast(pl.Int64)
-            .fill_null(len(common))
-            .to_numpy()
-        )
+        places = column.cast(pl.Enum(common), strict=False).to_physical()
+        codes = places.cast(pl.Int64).fill_null(len(common)).to_numpy()
         totals = np.zeros((len(common) + 1, preferences.shape[1]))
         np.add.at(totals, codes, preferences - preferences.mean(axis=0))
         means = totals / np.maximum(np.bincount(codes, minlength=len(totals)), 1)[:, None]

@@ -62,9 +62,9 @@ def exact_values(model: TabularMDP, policy: Floats) -> ExactValues:
 def policy_iteration(model: TabularMDP, policy: Floats, fixed: Floats, free: Bools | bool = True) -> Iterated:
     """From `policy` to the best that gives each pair its `fixed` probability, and the rest to a `free` one.
 
-    For ε-soft policies `fixed` is ε / |A(s)|. The model must have a γ below 1, and its time limit is ignored.
+    For ε-soft policies `fixed` is ε / |A(s)|. The model is one of `discounted_models`.
     """
-    model, seen, best = replace(model, limit=None), set[int](), None
+    seen, best = set[int](), None
     before, unit = np.full(model.size, -np.inf), np.abs(model.reward).max(initial=1e-300)
     while True:
         v = np.nan_to_num(model.chain(policy).values(model.by_state(policy * model.reward), [0], 1e-14)[0])
@@ -82,13 +82,14 @@ def policy_iteration(model: TabularMDP, policy: Floats, fixed: Floats, free: Boo
         before = v if seen != {key} else before
 
 
-def discounts_to_plan_with(model: TabularMDP, almost_one: float) -> list[float]:
+def discounted_models(model: TabularMDP, almost_one: float) -> list[TabularMDP]:
     """A table cannot watch the clock: it is planned for no limit, and for a random limit of the same mean.
 
     `almost_one` stands in for γ = 1, so that policies that never end have a value, and lose a tie.
     """
     gamma = min(model.gamma, almost_one)
-    return [gamma] if model.limit is None else [gamma, gamma * (1 - 1 / model.limit)]
+    gammas = [gamma] if model.limit is None else [gamma, gamma * (1 - 1 / model.limit)]
+    return [replace(model, gamma=each, limit=None) for each in gammas]
 
 
 def best_soft_policy(model: TabularMDP, epsilon: float) -> tuple[ExactValues, Ints, float]:
@@ -98,10 +99,7 @@ def best_soft_policy(model: TabularMDP, epsilon: float) -> tuple[ExactValues, In
     """
     uniform = 1 / np.bincount(model.state)[model.state]
     fixed, bound = epsilon * uniform, -np.inf
-    candidates = [
-        policy_iteration(replace(model, gamma=gamma), uniform, fixed).best
-        for gamma in discounts_to_plan_with(model, 1 - 1e-9)
-    ]
+    candidates = [policy_iteration(each, uniform, fixed).best for each in discounted_models(model, 1 - 1e-9)]
     if model.limit is not None:
         first_step, bound = _backward_induction(model, fixed, model.limit)
         candidates.append(first_step)

@@ -50,8 +50,7 @@ class Agent(NamedTuple):
     visits: Ints
     # The return from each pair's first visit in the episode being learned from; otherwise NaN.
     pending: Floats
-    # Off policy, the logarithm of C: the sum of the weights W, which soon overflow.
-    log_c: Floats
+    log_c: Floats  # off policy, the logarithm of the sum of the weights
 
 
 class StepArrays(NamedTuple):
@@ -116,15 +115,21 @@ def learn_on_policy(agent: Agent, pairs: Ints, rewards: Floats, begin: int, end:
 
 
 @subroutine
+def weighted_update(q: Floats, log_c: Floats, visits: Ints, pair: int, g: float, log_w: float) -> None:
+    """C ← C + W, and q ← q + (W / C)(G − q) (§5.7). A product of 1/b soon overflows, hence the logarithms."""
+    mean = q[pair] if visits[pair] else 0.0
+    visits[pair] += 1
+    log_c[pair] = np.logaddexp(log_c[pair], log_w)
+    q[pair] = mean + math.exp(log_w - log_c[pair]) * (g - mean)
+
+
+@subroutine
 def learn_off_policy(agent: Agent, pairs: Ints, rewards: Floats, probs: Floats, begin: int, end: int) -> None:
-    """q(s, a) ← q + (W / C)(G − q), from the last step back to one that is not greedy (§5.7)."""
+    """From the last step back to one that is not greedy."""
     g, log_w = 0.0, 0.0
     for t in range(end - 1, begin - 1, -1):
         g, pair = rewards[t] + agent.gamma * g, pairs[t]
-        agent.visits[pair] += 1
-        agent.log_c[pair] = np.logaddexp(agent.log_c[pair], log_w)
-        mean = agent.q[pair] if agent.visits[pair] > 1 else 0.0
-        agent.q[pair] = mean + math.exp(log_w - agent.log_c[pair]) * (g - mean)
+        weighted_update(agent.q, agent.log_c, agent.visits, pair, g, log_w)
         if improve(agent, agent.pair_state[pair]) != pair:
             break
         log_w -= math.log(probs[t])

@@ -88,8 +88,8 @@ def test_a_state_that_is_not_markov_is_not_planned_in():
 
 @pytest.mark.parametrize("visits", [30, 1e9], ids=["a part", "another pass"])
 def test_a_long_log_is_tested_too(monkeypatch, visits):
-    monkeypatch.setattr("mclog.control.kept_episodes.KEPT_ROWS", 3_000)
-    monkeypatch.setattr("mclog.control.kept_episodes.ENOUGH_VISITS", visits)
+    monkeypatch.setattr("mclog.control.cautious.KEPT_ROWS", 3_000)
+    monkeypatch.setattr("mclog.control.cautious.ENOUGH_VISITS", visits)
     problem = benchmark.corridor()
     logs = [next(accuracy.logs(each, 500, 1)) for each in (problem, problem._replace(seen=None))]
     assert [mclog.improve(log, holdout=0).method for log in logs] == ["gradual", "cautious"]

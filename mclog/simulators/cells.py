@@ -33,12 +33,12 @@ SCALARS: dict[Kind, pa.DataType] = {
 
 def cell(value: Any, name: str) -> Any:
     """A plain copy. An array is a flat list; a dict or tuple is a flat dict, with fields like `state_0`."""
-    if value is None or type(value) in SCALARS:
-        if type(value) is int and not -(2**63) <= value < 2**63:
+    if (kind := type(value)) in SCALARS or value is None:
+        if kind is int and not -(2**63) <= value < 2**63:
             raise MclogError(f"{name} {value} does not fit in 64 bits. Pass it as text.")
-        if type(value) is str and not value.isascii() and value != value.encode(errors="replace").decode():
+        if kind is str and not value.isascii() and value != value.encode(errors="replace").decode():
             raise MclogError(f"{name} {value!a} is not valid Unicode. Pass it as bytes.")
-        if type(value) is datetime and (offset := value.utcoffset()) is not None:
+        if kind is datetime and (offset := value.utcoffset()) is not None:
             return value.replace(tzinfo=None) - offset
         return value
     if isinstance(value, Enum):
@@ -69,15 +69,16 @@ def cell(value: Any, name: str) -> Any:
 
 def kind_of(value: Any) -> Kind:
     """The kind of a cell. Raises TypeError where a list mixes kinds."""
-    if isinstance(value, dict):
+    if (own := type(value)) in SCALARS:
+        return _LongInt if own is int and abs(value) > 2**53 else own
+    if own is dict:
         return {name: kind_of(field) for name, field in value.items()}
-    if isinstance(value, list):
-        types = set(map(type, value))
-        inner = None
+    if own is list:
+        types, inner = set(map(type, value)), None
         for kind in types if types <= SCALARS.keys() - {int} else map(kind_of, value):
             inner = wider(inner, kind)
         return [inner]
-    return _LongInt if type(value) is int and abs(value) > 2**53 else None if value is None else type(value)
+    return None
 
 
 def wider(a: Kind, b: Kind) -> Kind:
@@ -107,11 +108,15 @@ def arrow_type(kind: Kind) -> pa.DataType:
 
 def size_of(value: Any) -> int:
     """About how many numbers' worth of memory a cell takes."""
-    if isinstance(value, dict):
+    if (kind := type(value)) is dict:
         return 4 + sum(map(size_of, value.values()))
-    if isinstance(value, list):
+    if kind is list:
         return 2 + (len(value) * size_of(value[0]) if value else 0)
-    return 1 + len(value) // 32 if isinstance(value, str | bytes) else 1
+    return 1 + len(value) // 32 if kind is str or kind is bytes else 1
+
+
+def table(rows: list[dict[str, Any]], kinds: dict[str, Kind]) -> pa.Table:
+    return pa.Table.from_pylist(rows, pa.schema(arrow_type(kinds)))
 
 
 def column(name: str, cells: Sequence[Any], kind: Kind) -> pl.Series:

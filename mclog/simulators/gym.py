@@ -18,7 +18,7 @@ import polars as pl
 from mclog.compiled import Bools, Floats
 from mclog.errors import MclogError, import_extra
 from mclog.simulators.acting import ActingPolicy
-from mclog.simulators.cells import cell, column, kind_of, size_of, wider
+from mclog.simulators.cells import cell, column, kind_of, size_of, table, wider
 from mclog.simulators.episodes import ON_POLICY, choose, learn_off_policy, learn_on_policy
 from mclog.simulators.problem import FiniteProblem, StateActions, from_transitions
 from mclog.simulators.runs import Played, RunSettings, endless, new_agent
@@ -212,8 +212,7 @@ class GymRun(ABC):
         return column("state", [state], self.kind)
 
     def _log(self, rows: list[dict[str, Any]]) -> pl.DataFrame:
-        kinds = kind_of(rows[0]) | {"state": self.kind}
-        return pl.DataFrame(column(name, [row[name] for row in rows], kind) for name, kind in kinds.items())
+        return pl.DataFrame(table(rows, kind_of(rows[0]) | {"state": self.kind}))
 
 
 class DiscreteRun(GymRun):
@@ -279,8 +278,8 @@ class DiscreteRun(GymRun):
             return lambda _: uniform
         if self.choices is not None:
             prob, keep = policy.over(self.choices)
-            table = list(zip(prob.reshape(-1, width), keep.reshape(-1, width), strict=True))
-            return lambda state: table[self._code(state)]
+            by_code = list(zip(prob.reshape(-1, width), keep.reshape(-1, width), strict=True))
+            return lambda state: by_code[self._code(state)]
         known: dict[Hashable, tuple[Floats, Bools]] = {}
 
         def look_up(state: Any) -> tuple[Floats, Bools]:

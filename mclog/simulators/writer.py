@@ -8,6 +8,7 @@ import os
 import signal
 import tempfile
 import threading
+from collections.abc import Sequence
 from contextlib import ExitStack
 from multiprocessing.util import Finalize
 from pathlib import Path
@@ -20,11 +21,13 @@ from mclog.errors import MclogError, UsageError
 from mclog.io.output import check_output
 from mclog.io.stream import parquet_stream
 from mclog.pool import Pool
-from mclog.simulators.cells import Kind, arrow_type, cell, kind_of, size_of, wider
+from mclog.simulators.cells import Kind, cell, kind_of, size_of, table, wider
 from mclog.wording import shown
 
 # How many values wait as Python objects before they go to a temporary file.
 WAITING_VALUES = 500_000
+# A row counts as so many, beside its state, action and further columns.
+ROW_VALUES = 9
 # A probability that was a float32 may pass 1 by this much.
 ROUNDING = 1e-6
 # By default these end a process at once, with no chance to write.
@@ -100,7 +103,7 @@ class LogWriter:
             log = self._log
             if log.closed:
                 raise UsageError(f"{self.path}: the log is closed. Add steps inside the with block.")
-            last = log.unfinished.get(threading.current_thread())
+            last = log.unfinished.get(thread := threading.current_thread())
             episode, step = (last["episode"], last["step"] + 1) if last else (log.begun, 0)
             try:
                 if "episode" in columns or "step" in columns:
@@ -114,22 +117,23 @@ class LogWriter:
                     "behavior_prob": self._probability(behavior_prob),
                     "terminated": bool(terminated),
                     "truncated": bool(truncated and not terminated),
-                } | {name: cell(value, name) for name, value in columns.items()}
+                }
+                for name, value in columns.items():
+                    row[name] = cell(value, name)
                 if row["state"] is None or row["action"] is None:
                     raise MclogError("state and action must not be None, or an empty tuple or dict.")
-                own = ("state", "action", "behavior_prob", *columns)
-                log.append(row, {name: self._widened(name, row[name]) for name in own})
+                log.append(thread, row, ("state", "action", "behavior_prob", *columns))
             except MclogError as error:
                 raise MclogError(f"{self.path}: episode {episode}, step {step}: {error}") from None
 
     def end_episode(self, *, truncated: bool = False) -> None:
         """Make the step that this thread added last the end of its episode, unless it already is."""
         with self._lock():
-            if last := self._log.unfinished.get(threading.current_thread()):
+            if last := self._log.unfinished.get(thread := threading.current_thread()):
                 if self._log.closed:
                     raise UsageError(f"{self.path}: the log is closed. End episodes inside the with block.")
                 last["truncated" if truncated else "terminated"] = True
-                self._log.finish(last)
+                self._log.finish(thread)
 
     def close(self) -> None:
         """Write the file, for use without a `with` block."""
@@ -170,12 +174,6 @@ class LogWriter:
             )
         return prob
 
-    def _widened(self, name: str, value: Any) -> Kind:
-        try:
-            return wider(self._log.kinds.get(name), kind_of(value))
-        except TypeError as error:
-            raise MclogError(f"{name} {shown(value)} is {error}. Keep to one type.") from None
-
 
 class _UnwrittenLog:
     """A log's rows until its file is written. They wait, as a column's type may yet widen: 0, then 0.5."""
@@ -198,10 +196,18 @@ class _UnwrittenLog:
         if threading.current_thread() is threading.main_thread():
             _replace_handlers(signal.SIG_DFL, _write_all_and_die)
 
-    def append(self, row: Row, kinds: dict[str, Kind]) -> None:
+    def append(self, thread: threading.Thread, row: Row, varying: Sequence[str]) -> None:
+        """Only the `varying` columns can change their type, or take much memory."""
+        kinds, size = {}, ROW_VALUES
+        for name in varying:
+            try:
+                if (kind := kind_of(row[name])) != self.kinds.get(name) or name not in self.kinds:
+                    kinds[name] = wider(self.kinds.get(name), kind)
+            except TypeError as error:
+                raise MclogError(f"{name} {shown(row[name])} is {error}. Keep to one type.") from None
+            size += size_of(row[name])
         if self._values > WAITING_VALUES:
             self._set_aside()
-        thread, size = threading.current_thread(), size_of(row)
         # With no call among these lines, Ctrl-C cannot fall between them.
         self.kinds |= kinds
         self._values += size
@@ -209,11 +215,11 @@ class _UnwrittenLog:
         self.begun += row["step"] == 0
         self.unfinished[thread] = row
         if row["terminated"] or row["truncated"]:
-            self.finish(row)
+            self.finish(thread)
 
-    def finish(self, last: Row) -> None:
-        del self.unfinished[threading.current_thread()]
-        self._rows += [last]
+    def finish(self, thread: threading.Thread) -> None:
+        self._rows += [self.unfinished[thread]]
+        del self.unfinished[thread]
 
     def write(self, *, unfinished: bool = False) -> None:
         # In a thread, which the pool waits for: a Ctrl-C that comes now is raised once the file is whole.
@@ -225,14 +231,12 @@ class _UnwrittenLog:
 
     def _table(self, rows: list[Row]) -> pa.Table:
         kinds = {name: kind for name, kind in self.kinds.items() if kind or name != "behavior_prob"}
-        return pa.Table.from_pylist(rows, pa.schema(arrow_type(kinds)))
+        return table(rows, kinds)
 
     def _set_aside(self) -> None:
-        packed, table = pa.BufferOutputStream(), self._table(self._rows)
-        with pa.ipc.new_stream(
-            packed, table.schema, options=pa.ipc.IpcWriteOptions(compression="lz4")
-        ) as out:
-            out.write_table(table)
+        packed, rows = pa.BufferOutputStream(), self._table(self._rows)
+        with pa.ipc.new_stream(packed, rows.schema, options=pa.ipc.IpcWriteOptions(compression="lz4")) as out:
+            out.write_table(rows)
         try:
             # A file with no name is gone when this process is, and no other process can remove it.
             self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
@@ -251,8 +255,8 @@ class _UnwrittenLog:
         if unfinished or self.begun > len(latest):
             with parquet_stream(self.path) as write:
                 for place in [*self._places, None]:
-                    table = last if place is None else self._read(place, last.schema)
-                    write(table.filter(pc.invert(pc.is_in(table["episode"], dropped))))
+                    rows = last if place is None else self._read(place, last.schema)
+                    write(rows.filter(pc.invert(pc.is_in(rows["episode"], dropped))))
         self.closed, self._rows = True, []
         _open_logs.pop(self.path, None)
         if self._file:
@@ -261,8 +265,8 @@ class _UnwrittenLog:
     def _read(self, place: int, schema: pa.Schema) -> pa.Table:
         assert self._file is not None
         self._file.seek(place)
-        table = pa.ipc.open_stream(self._file).read_all()
-        return pa.concat_tables([schema.empty_table(), table], promote_options="permissive")
+        rows = pa.ipc.open_stream(self._file).read_all()
+        return pa.concat_tables([schema.empty_table(), rows], promote_options="permissive")
 
 
 _open_logs: dict[Path, _UnwrittenLog] = {}

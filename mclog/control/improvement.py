@@ -66,7 +66,7 @@ def improvement(
     method, sample = _method_and_sample(log, start, settings, options)
     options = replace(options, method=method, split=split)
     sample, intake = _first_pass(sample, start, settings, options, keyed_by)
-    census, fingerprint, layout = intake.census, intake.summary["fingerprint"].fingerprint, sample.view.layout
+    census, fingerprint, layout = intake.census, intake.summary["fingerprint"], sample.view.layout
     if learned_here(start, fingerprint):
         _refuse_leak(start[0], split, fingerprint, log.name)
     if learn := METHODS[method].learn:

@@ -15,8 +15,7 @@ from mclog.log.codes import CodedBatch
 from mclog.log.episodes import Blank, Episodes
 from mclog.log.sample import Sample
 from mclog.mdp.greedy import TIE, greedy_among
-from mclog.policies.table import PolicyTable
-from mclog.policies.targets import TableTarget
+from mclog.policies.targets import PolicyTable
 from mclog.results.values import Note
 from mclog.simulators.episodes import weighted_update
 from mclog.stats.growth import grown
@@ -46,7 +45,7 @@ def iterate(training: TrainingSet) -> LearnedPolicy:
     learned, seen = greedy(training), {}
     for iteration in range(1, MOST_ITERATIONS):
         seen[_digest(learned)] = iteration
-        target = TableTarget("the policy", PolicyTable("the policy", policy_frame(training, learned)))
+        target = PolicyTable("the policy", policy_frame(training, learned))
         sample = replace(training.sample, targets=[target])
         better = greedy(training, *sample.reduce(*visit_sums(sample).values()))
         # Where no logged episode follows the policy to its end, there is no reason to change it.

@@ -20,7 +20,7 @@ from mclog.log.codes import Recoding
 from mclog.log.episodes import Blank, Episodes
 from mclog.log.sample import Accumulators, Sample
 from mclog.mdp.greedy import greedy_pairs
-from mclog.policies.counted import PairCounts
+from mclog.policies.behavior import PairCounts
 from mclog.policies.holdout import Holdout
 from mclog.stats.moments import WeightedMoments
 

@@ -17,7 +17,8 @@ from mclog.log.bins import binned, element, is_vector, recorded_edges, split_nam
 from mclog.log.layout import RESERVED, state_name
 from mclog.policies.functions import FunctionTarget
 from mclog.policies.rules import RuleList
-from mclog.policies.table import PolicyFile, PolicyTable, load_policy
+from mclog.policies.table import PolicyFile, load_policy
+from mclog.policies.targets import PolicyTable
 from mclog.simulators.problem import StateActions, flat, positions, spelled
 from mclog.wording import listed
 

@@ -19,6 +19,7 @@ from mclog.options import Reading
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 REFERENCE = (ROOT / "docs" / "reference.md").read_text("utf-8")
+LOGS = (ROOT / "docs" / "logs.md").read_text("utf-8")
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.M | re.S)
 
 
@@ -70,12 +71,13 @@ def test_the_readme_lists_every_page():
 
 @pytest.mark.parametrize("name", main.commands)
 def test_every_option_is_in_the_reference(name):
+    """The options for reading a log are on the page about logs."""
     sections = dict(re.findall(r"^#+ (.*)\n((?:(?!#).*\n)*)", REFERENCE, re.M))
     rows = [row for row in sections["Shared options"].splitlines() if name in "".join(row.split(" | ")[1:2])]
-    documented = sections[name] + sections["Reading options"] + "".join(rows) + "--json"
-    options = [param for param in main.commands[name].params if isinstance(param, click.Option)]
-    flags = {flag for option in options for flag in option.opts + option.secondary_opts}
-    assert flags - set(re.findall(r"-[\w-]+", documented)) == set()
+    documented = sections[name] + "".join(rows) + "--json"
+    for option in (param for param in main.commands[name].params if isinstance(param, click.Option)):
+        page = LOGS if option.name in Reading.__annotations__ else documented
+        assert set(option.opts + option.secondary_opts) <= set(re.findall(r"-[\w-]+", page))
 
 
 @pytest.mark.parametrize("name", main.commands)

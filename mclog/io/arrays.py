@@ -1,9 +1,9 @@
 """Named arrays with one entry a step, in HDF5 or numpy's .npz, as D4RL keeps them."""
 
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from functools import cached_property
 from math import prod
 from statistics import mode
 from typing import Any
@@ -14,7 +14,8 @@ from numpy.lib import format as npy
 
 from mclog.errors import MclogError, import_extra
 from mclog.io.files import File
-from mclog.io.parts import PART_ROWS, Kind, decoding
+from mclog.io.parts import PART_ROWS
+from mclog.io.tables import Kind, Table
 from mclog.wording import shown
 
 # An observation of more numbers than this is an image, which no table of states could use.
@@ -47,21 +48,13 @@ def unwrapped(cells: pl.Series) -> pl.Series:
     return cells.arr.first() if isinstance(cells.dtype, pl.Array) and cells.dtype.shape == (1,) else cells
 
 
-@dataclass(frozen=True)
-class _StoredArray:
-    """`runs(rows)` goes through the array, so many rows at a time."""
-
-    shape: tuple[int, ...]
-    runs: Callable[[int], Iterator[Any]]
-
-
-class FlatArrays:
+class FlatArrays(Table):
     """Each array is a column under its own name, such as `rewards` or `infos/action_log_probs`."""
 
     def __init__(self, file: File, form: str) -> None:
         self.name, self.form, self._file = file.name, form, file
         self._open = _hdf5_arrays if form == "HDF5" else _npz_arrays
-        with decoding(self.name, form), self._open(file) as arrays:
+        with self._open(file) as arrays:
             self._shapes = {
                 name: array.shape
                 for name, array in arrays.items()
@@ -79,54 +72,45 @@ class FlatArrays:
                 )
         rows = min(PART_ROWS, _FRAME_CELLS // sum(prod(self._shapes[name][1:]) for name in kinds) + 1)
         with self._open(self._file) as arrays:
-            for runs in zip(*(arrays[name].runs(rows) for name in kinds), strict=True):
-                yield pl.DataFrame(
-                    {name: unwrapped(as_series(run)) for name, run in zip(kinds, runs, strict=True)}
-                )
-
-
-def _slices(array: Any, rows: int) -> Iterator[Any]:
-    return (array[start : start + rows] for start in range(0, len(array), rows))
+            for start in range(0, steps, rows):
+                yield pl.DataFrame({n: unwrapped(as_series(arrays[n][start : start + rows])) for n in kinds})
 
 
 @contextmanager
-def _hdf5_arrays(file: File) -> Iterator[dict[str, _StoredArray]]:
-    arrays = {}
-
-    def note(name: str, node: Any) -> None:
-        if hasattr(node, "shape"):
-            arrays[name] = _StoredArray(node.shape, lambda rows: _slices(node, rows))
-
+def _hdf5_arrays(file: File) -> Iterator[dict[str, Any]]:
+    nodes: dict[str, Any] = {}
     with open_hdf5(file) as root:
-        root.visititems(note)
-        yield arrays
+        root.visititems(nodes.__setitem__)
+        yield {name: node for name, node in nodes.items() if hasattr(node, "shape")}
 
 
 @contextmanager
-def _npz_arrays(file: File) -> Iterator[dict[str, _StoredArray]]:
+def _npz_arrays(file: File) -> Iterator[dict[str, Any]]:
     with file.open() as handle, zipfile.ZipFile(handle) as archive:
-        names = [name for name in archive.namelist() if name.endswith(".npy")]
-        yield {
-            name[:-4]: _npy_array(archive.open(name), f"{file.name}: {shown(name[:-4])}") for name in names
-        }
+        names = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
+        yield {name: _NpyArray(archive.open(f"{name}.npy"), f"{file.name}: {shown(name)}") for name in names}
 
 
-def _npy_array(stream: Any, place: str) -> _StoredArray:
-    """`numpy.load` would read the array whole."""
-    read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
-    shape, by_column, dtype = read_header(stream)
+class _NpyArray:
+    """An array whose rows are sliced in order, from the first. `numpy.load` would read it whole."""
 
-    def runs(rows: int) -> Iterator[Any]:
-        if dtype.hasobject:
+    def __init__(self, stream: Any, place: str) -> None:
+        is_first_version = npy.read_magic(stream) == (1, 0)
+        read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+        self.shape, self._by_column, self._dtype = read_header(stream)
+        self._stream, self._place = stream, place
+
+    def __getitem__(self, rows: slice) -> Any:
+        if self._dtype.hasobject:
             raise MclogError(
-                f"{place} holds Python objects, saved as a pickle, which could run code. "
+                f"{self._place} holds Python objects, saved as a pickle, which could run code. "
                 "Save it as an array of numbers or text."
             )
-        if by_column:
-            yield from _slices(np.frombuffer(stream.read(), dtype).reshape(shape, order="F"), rows)
-            return
-        for start in range(0, shape[0], rows):
-            run = (min(rows, shape[0] - start), *shape[1:])
-            yield np.frombuffer(stream.read(prod(run) * dtype.itemsize), dtype).reshape(run)
+        if self._by_column:
+            return self._whole[rows]
+        run = (len(range(self.shape[0])[rows]), *self.shape[1:])
+        return np.frombuffer(self._stream.read(prod(run) * self._dtype.itemsize), self._dtype).reshape(run)
 
-    return _StoredArray(shape, runs)
+    @cached_property
+    def _whole(self) -> Any:
+        return np.frombuffer(self._stream.read(), self._dtype).reshape(self.shape, order="F")

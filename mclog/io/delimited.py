@@ -12,12 +12,10 @@ from operator import and_
 import numpy as np
 import polars as pl
 import pyarrow as pa
-import pyarrow.csv
 
 from mclog.errors import MclogError
 from mclog.io import lines
 from mclog.io.files import File
-from mclog.io.parts import MAX_COLUMNS, Kind, too_wide
 from mclog.io.sheets import (
     END_ROWS,
     HEAD_ROWS,
@@ -28,6 +26,7 @@ from mclog.io.sheets import (
     refuse_summary,
     unguarded,
 )
+from mclog.io.tables import MAX_COLUMNS, Kind, Table, too_wide
 from mclog.wording import counted, shown
 
 # The comma comes last: in a file that another mark splits equally well, it is the decimal mark.
@@ -41,8 +40,9 @@ _STRAY_QUOTE = re.compile(
 )
 
 
-class DelimitedReader:
+class DelimitedTable(Table):
     form = "CSV"
+    untyped = True
 
     def __init__(self, file: File) -> None:
         self.name, self._file = file.name, file
@@ -145,17 +145,19 @@ class DelimitedReader:
 
     def _parse_irregular(self, positions: list[str], rows: bytes) -> pl.DataFrame:
         """Arrow's parser takes stray quotes and any line end, and names a ragged row."""
+        from pyarrow import csv as arrow
+
         if (quote := self._open_quote(rows)) is not None:
             line = max(rows.rfind(b"\n", 0, quote), rows.rfind(b"\r", 0, quote)) + 1
             row = self._rows_read + self._parse_irregular(positions, rows[:line]).height + 1
             raise self._unclosed(f"row {row:,}", rows[line:])
         rows, wanted = self._tidy(rows) + b"\n", positions + self._surplus
         try:
-            table = pa.csv.read_csv(
+            table = arrow.read_csv(
                 pa.BufferReader(rows),
-                pa.csv.ReadOptions(column_names=self._positions, block_size=len(rows), use_threads=False),
-                pa.csv.ParseOptions(delimiter=self._separator, newlines_in_values=True),
-                pa.csv.ConvertOptions(
+                arrow.ReadOptions(column_names=self._positions, block_size=len(rows), use_threads=False),
+                arrow.ParseOptions(delimiter=self._separator, newlines_in_values=True),
+                arrow.ConvertOptions(
                     include_columns=wanted,
                     column_types=dict.fromkeys(wanted, pa.string()),
                     null_values=[""],

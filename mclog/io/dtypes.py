@@ -1,7 +1,6 @@
 """Stored types: their plain forms, and the one type that the same column of several files can share."""
 
 import re
-from collections.abc import Iterator
 from functools import lru_cache
 from typing import cast
 
@@ -12,9 +11,6 @@ from mclog.errors import MclogError
 from mclog.wording import shown
 
 MAX_DEPTH = 32
-# The first and last days of Python's calendar, counted from 1970.
-_CALENDAR_DAYS = (-719_162, 2_932_896)
-_TICKS_A_DAY = {"day": 1, "ms": 86_400 * 10**3, "us": 86_400 * 10**6, "ns": 86_400 * 10**9}
 
 
 def is_text(dtype: pl.DataType) -> bool:
@@ -105,46 +101,15 @@ def conformed(cells: pl.Series, dtype: pl.DataType) -> pl.Series:
     return cells.cast(dtype)
 
 
-def depth(dtype: pl.DataType) -> int:
-    """How many lists and structs lie inside one another, counted up to just past the limit."""
-    level, deepest = [dtype], 0
-    while deepest <= MAX_DEPTH:
-        inner = [inner_type(t) for t in level if isinstance(t, pl.List | pl.Array)]
-        level = inner + [f for t in level if isinstance(t, pl.Struct) for f in field_types(t).values()]
-        if not level:
-            break
-        deepest += 1
-    return deepest
+def is_too_deep(dtype: pl.DataType, levels: int = MAX_DEPTH) -> bool:
+    """Whether more lists and structs than `levels` lie inside one another."""
+    inner = list(field_types(dtype).values()) if isinstance(dtype, pl.Struct) else []
+    inner += [inner_type(dtype)] if isinstance(dtype, pl.List | pl.Array) else []
+    return any(levels == 0 or is_too_deep(each, levels - 1) for each in inner)
 
 
 def too_deep(place: str) -> MclogError:
     return MclogError(f"{place} is nested deeper than the limit of {MAX_DEPTH} levels. Flatten it.")
-
-
-def leaves(cells: pl.Series) -> Iterator[pl.Series]:
-    """The flat columns inside a column of any depth."""
-    if isinstance(cells.dtype, pl.Struct):
-        for field in cells.struct.unnest():
-            yield from leaves(field)
-    elif cells.dtype.is_nested():
-        yield from leaves(
-            cells.map.entries() if cells.dtype == pl.Map else cells.explode(empty_as_null=False)
-        )
-    else:
-        yield cells
-
-
-def as_labels(cells: pl.Series, source: str) -> pl.Series:
-    """States, actions or ids fit to compare and show: maps in the order of their keys, and real dates."""
-    for leaf in leaves(cells):
-        if isinstance(leaf.dtype, pl.Date | pl.Datetime):
-            days = leaf.to_physical() // _TICKS_A_DAY[getattr(leaf.dtype, "time_unit", "day")]
-            if not days.is_between(*_CALENDAR_DAYS).all():
-                raise MclogError(
-                    f"{source}: column {shown(cells.name)} has a date outside the years 1 to 9999, such as "
-                    "DuckDB's infinity. Cast the column to text, or put a real date in its place."
-                )
-    return cells.map.entries().list.sort().cast(cells.dtype) if cells.dtype == pl.Map else cells
 
 
 def arrow_types(schema: pa.Schema, name: str) -> dict[str, pl.DataType]:

@@ -17,7 +17,7 @@ from pyarrow.fs import FileInfo, FileSelector, FileSystem, FileType, LocalFileSy
 
 from mclog.errors import MclogError, UsageError
 from mclog.io.lakes import SCRATCH, refuse_dead_rows
-from mclog.io.parts import decoding
+from mclog.io.tables import decoding
 from mclog.pool import Pool
 
 T = TypeVar("T")
@@ -57,16 +57,6 @@ class File:
     def is_local(self) -> bool:
         return isinstance(self.system, LocalFileSystem)
 
-    @contextmanager
-    def unchanged(self) -> Iterator[None]:
-        """Raise after a block that reads the file, however that went, if the file is not as listed."""
-        try:
-            yield
-        except Exception:
-            self._refuse_change()
-            raise
-        self._refuse_change()
-
     def _refuse_change(self) -> None:
         now = self.system.get_file_info(self.path)
         if (now.size, _modified(now, self.system)) != (self.size, self.modified):
@@ -78,9 +68,14 @@ class File:
 
     @contextmanager
     def open(self) -> Iterator[pa.NativeFile]:
-        """The bytes as stored, for random access."""
-        with self.unchanged(), self.system.open_input_file(self.path) as handle:
-            yield handle
+        """The bytes as stored, for random access. However the reading goes, a changed file is the error."""
+        try:
+            with self.system.open_input_file(self.path) as handle:
+                yield handle
+        except Exception:
+            self._refuse_change()
+            raise
+        self._refuse_change()
 
     @contextmanager
     def stream(self) -> Iterator[pa.NativeFile]:

@@ -1,59 +1,52 @@
 """Tables that other libraries hand over: polars, pandas and Arrow, in memory or as a query or stream."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cache
 from typing import Any
 
 import polars as pl
 import pyarrow as pa
+from pyarrow.fs import FileSystem
 
 from mclog.errors import MclogError, UsageError
 from mclog.io.dtypes import arrow_categories, arrow_types, common_type, conformed, from_arrow, plain
-from mclog.io.parts import PART_ROWS, FramePart, Kind, StoredPiece, decoding
-from mclog.io.spill import Spill, Staged
+from mclog.io.parts import PART_ROWS, FramePart, StoredPart
+from mclog.io.spill import Spill
+from mclog.io.tables import Kind, Table, decoding
 
 NAME = "the frame"
 _Schema = Mapping[str, pl.DataType]
 
 
-def _table(
-    columns: list[str], categories: _Schema, choose: Callable[[list[str]], list[StoredPiece]]
-) -> Staged:
-    def decode(kinds: Mapping[str, Kind]) -> list[StoredPiece]:
-        with decoding(NAME):
-            return choose(list(kinds))
-
-    return Staged(NAME, columns, decode, categories)
-
-
-def frame_table(source: Any, spill: Spill) -> Staged:
+def frame_table(source: Any, spill: Spill) -> Table:
     """A frame is read in place. A query or a stream is run into the spill."""
-    if isinstance(source, pl.DataFrame | pl.LazyFrame):
-        with _running():
-            schema = source.collect_schema()
-        categories = {name: t for name, t in schema.items() if isinstance(t, pl.Enum | pl.Categorical)}
-        return _table(schema.names(), categories, partial(_polars_pieces, source, spill))
+    if isinstance(source, pl.DataFrame):
+        return _Columns(source.columns, source.get_columns(), _polars_categories(source.schema))
+    if isinstance(source, pa.Table | pa.RecordBatch):
+        return _Columns(source.column_names, source.columns, arrow_categories(source.schema))
     if _is_a(source, "pandas", "DataFrame"):
         return _pandas_table(source)
-    if isinstance(source, pa.Table | pa.RecordBatch):
-        return _arrow_table(source.schema, partial(_arrow_pieces, source))
+    if isinstance(source, pl.LazyFrame):
+        return _Query(source)
     if _is_a(source, "pyarrow.dataset", "Dataset"):
-        scan = partial(source.to_batches, batch_readahead=2, fragment_readahead=2)
-        return _arrow_table(source.schema, lambda names: spill.stage(map(_frame, scan(columns=names))))
+        return _Dataset(source)
     if _is_a(source, "pyarrow.dataset", "Scanner"):
         source = source.to_reader()
     if hasattr(source, "__arrow_c_stream__"):
         with decoding(NAME, "an Arrow stream"), pa.RecordBatchReader.from_stream(source) as reader:
-            return _stream_table(reader, spill)
+            return _Stream(reader, spill)
     raise UsageError(f"expected paths or a polars, pandas or Arrow table, but got {type(source).__name__}.")
 
 
-def dataset_paths(source: Any) -> list[str]:
-    """The files behind a `pyarrow.dataset`, which no output may replace."""
-    return source.files if _is_a(source, "pyarrow.dataset", "FileSystemDataset") else []
+def dataset_files(source: Any) -> list[tuple[str, FileSystem, str]]:
+    """The name, file system and path of each file behind a `pyarrow.dataset`."""
+    if _is_a(source, "pyarrow.dataset", "UnionDataset"):
+        return [file for child in source.children for file in dataset_files(child)]
+    paths = source.files if _is_a(source, "pyarrow.dataset", "FileSystemDataset") else []
+    return [(path, source.filesystem, path) for path in paths]
 
 
 def _is_a(source: object, module: str, name: str) -> bool:
@@ -61,8 +54,23 @@ def _is_a(source: object, module: str, name: str) -> bool:
     return isinstance(source, getattr(sys.modules.get(module), name, ()))
 
 
-def _frame(batch: pa.RecordBatch) -> pl.DataFrame:
-    return from_arrow(batch, NAME)
+def _polars_categories(schema: _Schema) -> _Schema:
+    return {name: dtype for name, dtype in schema.items() if isinstance(dtype, pl.Enum | pl.Categorical)}
+
+
+class _Query(Table):
+    name = NAME
+
+    def __init__(self, query: pl.LazyFrame) -> None:
+        with _running():
+            schema = query.collect_schema()
+        self._query, self.columns, self.categories = query, schema.names(), _polars_categories(schema)
+
+    def frames(self, kinds: Mapping[str, Kind]) -> Iterator[pl.DataFrame]:
+        with _running():
+            # By place, as polars would take a name such as ^x$ for a pattern.
+            chosen = self._query.select(pl.nth(list(map(self.columns.index, kinds))))
+            yield from chosen.collect_batches(chunk_size=PART_ROWS, maintain_order=True)
 
 
 @contextmanager
@@ -73,72 +81,69 @@ def _running() -> Iterator[None]:
         raise MclogError(f"the lazy frame's query failed: {error}") from error
 
 
-def _polars_pieces(frame: pl.DataFrame | pl.LazyFrame, spill: Spill, names: list[str]) -> list[StoredPiece]:
-    with _running():
-        # By place, as polars would take a name such as ^x$ for a pattern.
-        chosen = frame.select(pl.nth(list(map(frame.collect_schema().names().index, names))))
-        if isinstance(chosen, pl.LazyFrame):
-            return spill.stage(chosen.collect_batches(chunk_size=PART_ROWS, maintain_order=True))
-    return [StoredPiece(FramePart(rows), chosen.schema) for rows in chosen.iter_slices(PART_ROWS)]
+class _Dataset(Table):
+    name = NAME
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset, self.columns = dataset, dataset.schema.names
+        self.categories = arrow_categories(dataset.schema)
+
+    def frames(self, kinds: Mapping[str, Kind]) -> Iterator[pl.DataFrame]:
+        for batch in self._dataset.to_batches(columns=list(kinds), batch_readahead=2, fragment_readahead=2):
+            yield from_arrow(batch, NAME)
 
 
-def _arrow_table(schema: pa.Schema, choose: Callable[[list[str]], list[StoredPiece]]) -> Staged:
-    return _table(schema.names, arrow_categories(schema), choose)
+class _Stream(Table):
+    """It can be read only once, so all columns are kept. An unreadable one matters only if it is used."""
+
+    name = NAME
+
+    def __init__(self, reader: pa.RecordBatchReader, spill: Spill) -> None:
+        self._schema, self.columns = reader.schema, reader.schema.names
+        self.categories, readable = arrow_categories(reader.schema), []
+        for place, field in enumerate(reader.schema):
+            with suppress(MclogError):
+                arrow_types(pa.schema([field]), NAME)
+                readable.append(place)
+        self._parts = spill.stage(from_arrow(batch.select(readable), NAME) for batch in reader)
+
+    def parts(self, kinds: Mapping[str, Kind], spill: Spill) -> Sequence[StoredPart]:
+        arrow_types(pa.schema(map(self._schema.field, kinds)), NAME)
+        return self._parts
 
 
-def _arrow_pieces(table: pa.Table | pa.RecordBatch, names: list[str]) -> list[StoredPiece]:
-    schema = arrow_types(table.select(names).schema, NAME)
-    return _sliced({name: table[name] for name in names}, len(table), schema)
+class _Columns(Table):
+    """polars, Arrow or pandas columns in memory. No converted copy of them is kept."""
+
+    name = NAME
+
+    def __init__(self, names: list[str], columns: Sequence[Any], categories: _Schema) -> None:
+        self.columns, self.categories = names, categories
+        self._cells = cells = dict(zip(names, columns, strict=True))
+        self._type = cache(lambda name: _column_type(cells[name], name))
+
+    def parts(self, kinds: Mapping[str, Kind], spill: Spill) -> Sequence[StoredPart]:
+        schema = {name: self._type(name) for name in kinds}
+        return [
+            _Slice({name: self._cells[name][start : start + PART_ROWS] for name in kinds}, schema)
+            for start in range(0, len(self._cells[self.columns[0]]), PART_ROWS)
+        ]
 
 
-def _stream_table(reader: pa.RecordBatchReader, spill: Spill) -> Staged:
-    """A stream can be read only once, so all columns are kept. An unreadable one matters only if used."""
-    schema, readable = reader.schema, []
-    for place, field in enumerate(schema):
-        with suppress(MclogError):
-            arrow_types(pa.schema([field]), NAME)
-            readable.append(place)
-    pieces = spill.stage(_frame(batch.select(readable)) for batch in reader)
-
-    def choose(names: list[str]) -> list[StoredPiece]:
-        arrow_types(pa.schema(map(schema.field, names)), NAME)
-        return pieces
-
-    return _arrow_table(schema, choose)
-
-
-def _pandas_table(frame: Any) -> Staged:
+def _pandas_table(frame: Any) -> Table:
     own = [(str(name), cells.array) for name, cells in frame.items()]
     levels = [(str(name), n) for n, name in enumerate(frame.index.names) if name is not None]
     index = [(name, frame.index.get_level_values(n).array) for name, n in levels if name not in dict(own)]
-    arrays = dict(index + own)
     categories = {
         name: pl.Enum(list(cells.categories))
-        for name, cells in arrays.items()
+        for name, cells in index + own
         if str(cells.dtype) == "category" and cells.categories.inferred_type == "string"
     }
-
-    def choose(names: list[str]) -> list[StoredPiece]:
-        schema = {name: _pandas_type(arrays[name]) for name in names}
-        return _sliced({name: arrays[name] for name in names}, len(frame), schema)
-
-    return _table([name for name, _ in index + own], categories, choose)
-
-
-def _sliced(columns: dict[str, Any], rows: int, schema: _Schema) -> list[StoredPiece]:
-    return [
-        StoredPiece(
-            _Slice({name: cells[start : start + PART_ROWS] for name, cells in columns.items()}, schema),
-            schema,
-        )
-        for start in range(0, rows, PART_ROWS)
-    ]
+    return _Columns([name for name, _ in index + own], [cells for _, cells in index + own], categories)
 
 
 @dataclass(frozen=True)
 class _Slice:
-    """Rows of Arrow or pandas columns. No converted copy of them is kept."""
-
     columns: dict[str, Any]
     schema: _Schema
 
@@ -151,14 +156,18 @@ class _Slice:
 
     def _series(self, name: str) -> pl.Series:
         column, dtype = self.columns[name], self.schema[name]
-        if isinstance(column, pa.Array | pa.ChunkedArray):
-            return from_arrow(pa.table({name: column})).to_series()
-        cells = _from_pandas(column)
+        cells = _converted(column, name)
         return _as_text(column) if dtype == pl.String != cells.dtype else conformed(cells, dtype)
 
     def __reduce__(self) -> tuple[type[FramePart], tuple[pl.DataFrame]]:
         # Pickled as it is, a slice takes its parent's buffers along.
         return FramePart, (next(self.frames()),)
+
+
+def _converted(column: Any, name: str) -> pl.Series:
+    if isinstance(column, pa.Array | pa.ChunkedArray):
+        return from_arrow(pa.table({name: column}), NAME).to_series()
+    return column if isinstance(column, pl.Series) else _from_pandas(column)
 
 
 def _from_pandas(column: Any) -> pl.Series:
@@ -176,9 +185,10 @@ def _as_text(column: Any) -> pl.Series:
     return pl.Series(cells, dtype=pl.String)
 
 
-def _pandas_type(column: Any) -> pl.DataType:
-    if str(column.dtype) != "object":
-        return _from_pandas(column[:1]).dtype
+def _column_type(column: Any, name: str) -> pl.DataType:
+    """Only pandas' Python objects have to be looked at."""
+    if str(getattr(column, "dtype", "")) != "object":
+        return _converted(column[:1], name).dtype
     shared: pl.DataType | None = pl.Null()
     for start in range(0, len(column), PART_ROWS):
         if shared is not None:

@@ -7,17 +7,17 @@ import pyarrow as pa
 
 from mclog.io.dtypes import from_arrow
 from mclog.io.files import File
-from mclog.io.parts import Kind, decoding
+from mclog.io.tables import Kind, Table
 
 _END_OF_STREAM = bytes(4)
 
 
-class IpcReader:
+class IpcTable(Table):
     form = "Arrow IPC"
 
     def __init__(self, file: File) -> None:
         self.name, self._file = file.name, file
-        with decoding(self.name, self.form), file.open() as handle:
+        with file.open() as handle:
             is_file = handle.read(6) == b"ARROW1"
             self._open = pa.ipc.open_file if is_file else pa.ipc.open_stream
             # pyarrow takes a stream that stops between two batches for a whole one.

@@ -15,7 +15,7 @@ from mclog.errors import MclogError
 from mclog.io import lines
 from mclog.io.dtypes import MAX_DEPTH, common_type, field_types, inner_type, too_deep
 from mclog.io.files import File
-from mclog.io.parts import MAX_COLUMNS, Kind, decoding, too_wide
+from mclog.io.tables import MAX_COLUMNS, Kind, Table, decoding, too_wide
 from mclog.wording import shown
 
 _STRING = re.compile(rb'"[^"\\\n]*+(?:\\.[^"\\\n]*+)*+"?')
@@ -33,8 +33,9 @@ def check_depth(text: bytes, name: str) -> None:
                 raise too_deep(f"{name}: a value")
 
 
-class JsonLinesReader:
+class JsonLinesTable(Table):
     form = "JSON Lines"
+    untyped = True
 
     def __init__(self, file: File) -> None:
         self.name, self._file = file.name, file

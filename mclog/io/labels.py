@@ -1,11 +1,15 @@
 """Labels that a reader cannot tell apart are one label, in logs and policies alike."""
 
 import operator
+from collections.abc import Iterator
 
 import numpy as np
 import polars as pl
 
-from mclog.io.dtypes import is_text
+from mclog.errors import MclogError
+from mclog.io.dtypes import conformed, is_text
+from mclog.io.values import Place
+from mclog.wording import shown
 
 _IRREGULAR = r"[^ -~]|  |^ | $"
 # Zero-width spaces, soft hyphens and marks of writing direction. Joiners shape emoji and some scripts, so
@@ -15,6 +19,9 @@ _IDLE_JOINER = r"(^|[ -~])[\u200c\u200d]+|[\u200c\u200d]+$"
 _VARIATION = r"[\ufe00-\ufe0f]"  # asks for a sign to be drawn as text or as an emoji
 # In a board drawn as text, such as `XO  X   O`, each space is a square.
 _DRAWING = r"(?i)\S\s*\n\s*\S|   |^[xo\W_]*$"
+# The first and last days of Python's calendar, counted from 1970.
+_CALENDAR_DAYS = (-719_162, 2_932_896)
+_TICKS_A_DAY = {"day": 1, "ms": 86_400 * 10**3, "us": 86_400 * 10**6, "ns": 86_400 * 10**9}
 
 
 def canonical(labels: pl.Series) -> pl.Series:
@@ -63,3 +70,30 @@ def _categories(labels: pl.Series) -> pl.Series:
     if codes.is_empty() or (numbers := codes.to_numpy()).max() > len(labels):
         return labels.unique()
     return pl.Series(np.flatnonzero(np.bincount(numbers)), dtype=codes.dtype).cat.to(labels.dtype)
+
+
+def as_labels(cells: pl.Series, place: Place, dtype: pl.DataType) -> pl.Series:
+    """Times and nested values fit to compare and show: maps in the order of their keys, and real dates."""
+    cells = conformed(cells, dtype)
+    for leaf in _leaves(cells):
+        if isinstance(leaf.dtype, pl.Date | pl.Datetime):
+            days = leaf.to_physical() // _TICKS_A_DAY[getattr(leaf.dtype, "time_unit", "day")]
+            if not days.is_between(*_CALENDAR_DAYS).all():
+                raise MclogError(
+                    f"{place.file}: column {shown(cells.name)} has a date outside the years 1 to 9999, such "
+                    "as DuckDB's infinity. Cast the column to text, or put a real date in its place."
+                )
+    return cells.map.entries().list.sort().cast(dtype) if dtype == pl.Map else cells
+
+
+def _leaves(cells: pl.Series) -> Iterator[pl.Series]:
+    """The flat columns inside a column of any depth."""
+    if isinstance(cells.dtype, pl.Struct):
+        for field in cells.struct.unnest():
+            yield from _leaves(field)
+    elif cells.dtype.is_nested():
+        yield from _leaves(
+            cells.map.entries() if cells.dtype == pl.Map else cells.explode(empty_as_null=False)
+        )
+    else:
+        yield cells

@@ -15,7 +15,7 @@ from urllib.parse import unquote
 from pyarrow.fs import FileSelector, FileSystem, LocalFileSystem
 
 from mclog.errors import MclogError
-from mclog.io.parts import decoding
+from mclog.io.tables import decoding
 from mclog.pool import Pool
 
 # The folders in which Spark, Hive and Impala keep their own records, and files that they are still writing.
@@ -25,7 +25,10 @@ _ICEBERG = re.compile(r"v?\d.*\.metadata\.json(\.gz)?")
 
 
 def refuse_dead_rows(files: Sequence[tuple[str, FileSystem, str]]) -> None:
-    """Raise if any of these files (name, file system, path) may hold rows that are not data."""
+    """Raise if any of these files (name, file system, path) may hold rows that are not data.
+
+    Delta's own reader passes: it lists the live files, in a file system that starts inside the table.
+    """
     chains = cache(_folders_above)
     above = [
         chains(posixpath.dirname(path), isinstance(system, LocalFileSystem)) for _, system, path in files
@@ -36,7 +39,7 @@ def refuse_dead_rows(files: Sequence[tuple[str, FileSystem, str]]) -> None:
         found = pool.map(lambda folder: _examine(*folders[folder], folder), folders)
         tests = dict(zip(folders, found, strict=True))
     for (name, _, path), chain in zip(files, above, strict=True):
-        path = f"{chain[0]}/{posixpath.basename(path)}"
+        path = posixpath.join(*chain[:1], posixpath.basename(path))
         if not all(is_committed(path) for folder in chain for is_committed in tests[folder]):
             raise MclogError(
                 f"{name} is not among the files that Spark has committed (see _spark_metadata or "

@@ -13,7 +13,7 @@ import polars as pl
 
 from mclog.errors import MclogError
 from mclog.io.files import File
-from mclog.io.parts import Kind, decoding
+from mclog.io.tables import Kind, decoding
 from mclog.io.values import plainly_typed
 from mclog.pool import Pool, awaited
 

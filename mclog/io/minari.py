@@ -22,7 +22,7 @@ from mclog.errors import MclogError
 from mclog.io.arrays import MAX_OBSERVATION_SIZE, as_series, is_column, open_hdf5, unwrapped
 from mclog.io.dtypes import MAX_DEPTH, from_arrow
 from mclog.io.files import File, named_format
-from mclog.io.parts import Kind, Reader, decoding
+from mclog.io.tables import Kind, Table, decoding
 from mclog.wording import shown
 
 _NAMES = {
@@ -74,7 +74,7 @@ def recognises(files: list[File]) -> bool:
         return ends.max_horizontal().arg_true().to_list() == [len(ends) - 2]
 
 
-def readers(files: list[File]) -> list[Reader]:
+def tables(files: list[File]) -> list[Table]:
     """One for each data set. Its metadata, videos and other side files say nothing about the steps."""
     sets = [(file.name, partial(_hdf5_episodes, file)) for file in files if _is_hdf5(file)]
     numbered = [(_folder_number(file), file) for file in files if _is_arrow(file)]
@@ -110,7 +110,7 @@ def _folder_number(file: File) -> int:
     return int(folder) if re.fullmatch(r"[0-9]{1,18}", folder) else -1
 
 
-class _DataSet:
+class _DataSet(Table):
     form = _FORM
 
     def __init__(self, name: str, episodes: Callable[[], Generator[_StoredEpisode]]) -> None:

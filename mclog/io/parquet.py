@@ -1,9 +1,11 @@
 """Parquet files, decoded a few row groups at a time and only when their rows are asked for."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import TypeVar
+from itertools import groupby
+from typing import TypeVar, cast
 
 import polars as pl
 import pyarrow as pa
@@ -11,7 +13,9 @@ import pyarrow.parquet as pq
 
 from mclog.io.dtypes import arrow_categories, arrow_types, from_arrow, series_from_arrow
 from mclog.io.files import File
-from mclog.io.parts import FRAME_ROWS, Kind, StoredPiece, decoding
+from mclog.io.parts import FRAME_ROWS, StoredPart
+from mclog.io.spill import Spill
+from mclog.io.tables import Kind, Table, decoding
 
 T = TypeVar("T")
 
@@ -60,56 +64,56 @@ class _RowGroups:
         return vars(replace(self, footer=None))
 
 
-@dataclass
-class ParquetTable:
-    """One file, or several small ones of one schema. `files` gives the name and the rows of each."""
+class ParquetTable(Table):
+    form = "Parquet"
 
-    name: str
-    columns: list[str]
-    schema: pa.Schema
-    files: list[tuple[str, int]]
-    parts: list[list[_RowGroups]]
+    def __init__(self, file: File) -> None:
+        with file.open() as handle:
+            reader = pq.ParquetFile(handle, pre_buffer=False)
+            schema, footer = reader.schema_arrow.remove_metadata(), reader.metadata
+            sizes = [footer.row_group(number).num_rows for number in range(footer.num_row_groups)]
+            if sum(sizes) != footer.num_rows:
+                raise ValueError("its row groups do not add up to its rows")
+            self.columns, self.schema, self.categories = _shared(schema.serialize().to_pybytes())
+        self.name, self.rows = file.name, sum(sizes)
+        runs = list(_runs(enumerate(sizes)))
+        # The footers of thousands of small files are cheaper to read again than to hold.
+        self.runs = [[_RowGroups(file, *run, footer if runs[1:] else None)] for run in runs]
 
-    @property
-    def categories(self) -> dict[str, pl.DataType]:
-        return arrow_categories(self.schema)
-
-    def pieces(self, kinds: Mapping[str, Kind]) -> list[StoredPiece]:
-        with decoding(self.name, "Parquet"):
-            schema = arrow_types(pa.schema(map(self.schema.field, kinds)), self.name)
+    def parts(self, kinds: Mapping[str, Kind], spill: Spill) -> Sequence[StoredPart]:
+        schema = arrow_types(pa.schema(map(self.schema.field, kinds)), self.name)
         texts = [name for name in kinds if kinds[name] in ("label", "id") and schema[name] == pl.String]
         schema |= {name: pl.Categorical() for name in texts if kinds[name] == "label"}
-        types = {name: schema[name] for name in texts}
-        return [StoredPiece(_ParquetPart(groups, list(kinds), types), schema) for groups in self.parts]
-
-
-def open_parquet(file: File) -> ParquetTable:
-    """Read a file's footer."""
-    with decoding(file.name, "Parquet"), file.open() as handle:
-        reader = pq.ParquetFile(handle, pre_buffer=False)
-        schema, footer = reader.schema_arrow.remove_metadata(), reader.metadata
-        sizes = [footer.row_group(number).num_rows for number in range(footer.num_row_groups)]
-        if sum(sizes) != footer.num_rows:
-            raise ValueError("its row groups do not add up to its rows")
-        columns, schema = _shared(schema.serialize().to_pybytes())
-    runs = list(_runs(enumerate(sizes)))
-    # The footers of thousands of small files are cheaper to read again than to hold.
-    parts = [[_RowGroups(file, numbers, rows, footer if runs[1:] else None)] for numbers, rows in runs]
-    return ParquetTable(file.name, columns, schema, [(file.name, sum(sizes))], parts)
+        return [_ParquetPart(groups, schema, texts) for groups in self.runs]
 
 
 @lru_cache(64)
-def _shared(serialized: bytes) -> tuple[list[str], pa.Schema]:
-    """One copy of a schema and its names for all the files that have it."""
+def _shared(serialized: bytes) -> tuple[list[str], pa.Schema, dict[str, pl.DataType]]:
+    """One copy of a schema, its names and its categories for all the files that have it."""
     schema = pa.ipc.read_schema(pa.py_buffer(serialized))
-    return schema.names, schema
+    return schema.names, schema, arrow_categories(schema)
 
 
-def joined(tables: Sequence[ParquetTable]) -> Iterator[ParquetTable]:
-    """Files of one schema, with the small ones joined: a part costs a fixed time besides its rows."""
-    for run, _ in _runs((table, table.files[0][1]) for table in tables):
-        parts = [[groups for table in run for part in table.parts for groups in part]]
-        yield replace(run[0], files=[table.files[0] for table in run], parts=parts) if run[1:] else run[0]
+def joined(tables: Iterable[Table], is_asked: Callable[[str], bool]) -> Iterator[Table]:
+    """The tables, with small Parquet files joined where no column that is asked for tells them apart.
+
+    A part costs a fixed time besides its rows.
+    """
+
+    def likeness(table: Table) -> object:
+        partition = {key: value for key, value in table.partition.items() if is_asked(key)}
+        return (table.schema, partition) if isinstance(table, ParquetTable) else None
+
+    for like, alike in groupby(tables, likeness):
+        if like is None:
+            yield from alike
+            continue
+        for run, _ in _runs((table, table.rows) for table in cast(Iterator[ParquetTable], alike)):
+            whole = copy(run[0])
+            if run[1:]:
+                whole.joined = [(table.name, table.rows) for table in run]
+                whole.runs = [[groups for table in run for part in table.runs for groups in part]]
+            yield whole
 
 
 def _runs(sized: Iterable[tuple[T, int]]) -> Iterator[tuple[list[T], int]]:
@@ -129,16 +133,16 @@ def _runs(sized: Iterable[tuple[T, int]]) -> Iterator[tuple[list[T], int]]:
 @dataclass(frozen=True)
 class _ParquetPart:
     groups: list[_RowGroups]
-    columns: list[str]
-    texts: dict[str, pl.DataType]  # the columns of labels and ids that are text, and their types
+    schema: dict[str, pl.DataType]
+    texts: list[str]  # the columns of labels and ids that are text
 
     @property
     def rows(self) -> int:
         return sum(groups.rows for groups in self.groups)
 
     def frames(self, columns: Sequence[str] | None = None) -> Iterator[pl.DataFrame]:
-        names = list(self.columns if columns is None else columns)
-        texts = {name: dtype for name, dtype in self.texts.items() if name in names}
+        names = list(self.schema if columns is None else columns)
+        texts = {name: self.schema[name] for name in self.texts if name in names}
         # The dictionaries of small files are not worth merging.
         batches: Iterable[pa.RecordBatch | pa.Table]
         batches = (

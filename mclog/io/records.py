@@ -12,7 +12,7 @@ from mclog.errors import MclogError
 from mclog.io.dtypes import from_arrow, too_deep
 from mclog.io.files import File, named_format
 from mclog.io.lines import read_lines
-from mclog.io.parts import Kind
+from mclog.io.tables import Kind, Table
 from mclog.wording import shown
 
 Columns = dict[str, list[Any]]
@@ -43,26 +43,28 @@ def parse_json(line: bytes) -> Any:
         ) from error
 
 
-class RecordReader:
+class RecordTable(Table):
     """A subclass says in `decisions` what one record means. The columns are those of the first record."""
 
-    form: str
     # Whether a column must be in every record, or is null where it is not.
     same_columns = True
 
     def __init__(self, file: File) -> None:
         self.name, self.file = file.name, file
+        # The columns that are being read. There are none while the first record shows which exist.
+        self.kinds: Mapping[str, Kind] = {}
         self.columns = next((list(rows) for _, _, rows in self._decisions()), [])
 
     def records(self) -> Iterator[tuple[int, bytes]]:
         """Each record's text, after the number of its first line."""
         return read_lines(self.file)
 
-    def decisions(self, text: bytes) -> Columns:
-        """Columns of equal length, `reward` among them. Raises LineError for a record that cannot be read."""
+    def decisions(self, text: bytes, index: int) -> Columns:
+        """The record at this index as columns of equal length, `reward` among them; or a LineError."""
         raise NotImplementedError
 
     def frames(self, kinds: Mapping[str, Kind]) -> Iterator[pl.DataFrame]:
+        self.kinds = kinds
         held: Columns = {name: [] for name in kinds}
         first = held_bytes = number = 0
         for number, size, rows in self._decisions():
@@ -82,9 +84,9 @@ class RecordReader:
 
     def _decisions(self) -> Iterator[tuple[int, int, Columns]]:
         """The line, the bytes and the decisions of each record that has any."""
-        for number, text in self.records():
+        for index, (number, text) in enumerate(self.records()):
             try:
-                rows = self.decisions(text)
+                rows = self.decisions(text, index)
             except LineError as error:
                 raise MclogError(f"{self.name}: line {number:,} {error}") from error
             except RecursionError as error:

@@ -4,8 +4,8 @@ from typing import Any
 
 from mclog.errors import MclogError
 from mclog.io.files import File
-from mclog.io.parts import Reader
-from mclog.io.records import Columns, LineError, RecordReader, has_key, parse_json
+from mclog.io.records import Columns, LineError, RecordTable, has_key, parse_json
+from mclog.io.tables import Table
 from mclog.wording import listed, shown
 
 _NAMES = {
@@ -26,7 +26,7 @@ def recognises(files: list[File]) -> bool:
     return has_key(files[0], rb'"type"\s*:\s*"(Sample|MultiAgent)Batch"|"eps_id"\s*:\s*\[')
 
 
-def readers(files: list[File]) -> list[Reader]:
+def tables(files: list[File]) -> list[Table]:
     return [_Batches(file) for file in files]
 
 
@@ -39,12 +39,12 @@ def refuse_unreadable(columns: list[str], name: str) -> None:
         )
 
 
-class _Batches(RecordReader):
+class _Batches(RecordTable):
     form = "RLlib's JSON batches"
     _policy: str | None = None
     _agent: object = None
 
-    def decisions(self, text: bytes) -> Columns:
+    def decisions(self, text: bytes, index: int) -> Columns:
         batch = self._only_policy(parse_json(text))
         if not isinstance(batch, dict) or not isinstance(batch.get("rewards"), list):
             raise LineError("is not an RLlib batch: it has no list of rewards.")

@@ -5,22 +5,25 @@ A column's type is decided over all of its cells, in all the files.
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import product
+from typing import NamedTuple
 
 import polars as pl
 
 from mclog.errors import MclogError
 from mclog.io import values
-from mclog.io.dtypes import MAX_DEPTH, common_type, conformed, depth, is_text, plain, plain_type, too_deep
-from mclog.io.parts import PART_ROWS, Kind, Part, StoredPiece, Table, decoding
+from mclog.io.dtypes import common_type, conformed, is_text, is_too_deep, plain, plain_type, too_deep
+from mclog.io.labels import as_labels
+from mclog.io.parts import PART_ROWS, Part, StoredPart
+from mclog.io.spill import Spill
+from mclog.io.tables import Kind, Table, decoding
 from mclog.io.values import Place
 from mclog.progress import announce
 from mclog.wording import listed, shown
 
-Partition = Mapping[str, str | None]
 Parser = Callable[[pl.Series, Place], pl.Series]
-Placed = tuple[StoredPiece, Place]
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ class Selection:
 
     schema: pl.Schema
     files: list[tuple[str, int]]
-    parts: list[Part]
+    parts: Sequence[Part]
 
 
 def folded(name: str) -> str:
@@ -42,54 +45,46 @@ def inert(name: str) -> str:
     return f"{name} " if name in ("", "*") or (name.startswith("^") and name.endswith("$")) else name
 
 
-def select(name: str, tables: Sequence[tuple[Table, Partition]], kinds: Mapping[str, Kind]) -> Selection:
-    placed: list[Placed] = []
-    files = []
-    for done, (table, partition) in enumerate(tables):
+def select(name: str, tables: Sequence[Table], kinds: Mapping[str, Kind], spill: Spill) -> Selection:
+    parts: list[_SelectedPart] = []
+    files: list[tuple[str, int]] = []
+    for done, table in enumerate(tables):
         if len(tables) > 1:
             announce("Opening files", done, len(tables))
-        rows = 0
-        for piece in _pieces(table, partition, kinds):
-            placed.append((piece, Place(table.name, rows, getattr(table, "files", ()))))
-            rows += piece.part.rows
-        files.append((table.name, rows))
-    if not placed:
+        own = list(_parts(table, kinds, spill)) if table.columns else []
+        parts += own
+        files += table.joined or [(table.name, sum(part.rows for part in own))]
+    if not parts:
         raise MclogError(f"{name} is empty: it has column names but no rows.")
-    survey = _Survey(placed, kinds)
-    columns = {column: survey.conversions(column) for column in kinds}
-    parts: list[Part] = []
-    for n, (piece, place) in enumerate(placed):
-        conversions = {column: own for column, (_, each) in columns.items() if (own := each[n])}
-        parts.append(_ConvertedPart(piece.part, place, list(kinds), conversions))
-    return Selection(pl.Schema({column: dtype for column, (dtype, _) in columns.items()}), files, parts)
+    survey, schema = _Survey(parts, kinds), pl.Schema()
+    converted = [replace(part, conversions={}) for part in parts]
+    for column in kinds:
+        schema[column], conversions = survey.conversions(column)
+        for part in converted:
+            if conversion := conversions.get(part.form(column)):
+                part.conversions[column] = conversion
+    return Selection(schema, files, converted)
 
 
-def _pieces(table: Table, partition: Partition, kinds: Mapping[str, Kind]) -> list[StoredPiece]:
-    """A table's pieces, with the columns under the names that were asked for."""
-    if not table.columns:
-        return []
-    stored = {name: own for name in kinds if (own := _spelled(name, table)) is not None}
-    path = {folded(key): value for key, value in partition.items()}
-    constants = {name: path[folded(name)] for name in kinds if name not in stored and folded(name) in path}
-    constants |= {n: None for n in kinds if kinds[n] == "kept" and n not in stored and n not in constants}
-    # Even with no column of its own to give, a table must say how many rows it has.
-    own_kinds = {own: kinds[name] for name, own in stored.items()}
-    pieces = [piece for piece in table.pieces(own_kinds or {table.columns[0]: "raw"}) if piece.part.rows]
-    missing = [name for name in kinds if name not in stored and name not in constants]
-    if missing and pieces:
+def _parts(table: Table, kinds: Mapping[str, Kind], spill: Spill) -> Iterator["_SelectedPart"]:
+    """A table's rows, with the columns under the names that were asked for, but still in their own types."""
+    names = {name: _spelled(name, table) for name in kinds}
+    path = {folded(key): value for key, value in table.partition.items()}
+    absent = [name for name, own in names.items() if own is None]
+    missing = [name for name in absent if folded(name) not in path and kinds[name] != "kept"]
+    constants = {name: path.get(folded(name)) for name in absent}
+    own_kinds = {own: kinds[name] for name, own in names.items() if own is not None}
+    with decoding(table.name, table.form):
+        # Even with no column of its own to give, a table must say how many rows it has.
+        parts = [part for part in table.parts(own_kinds or {table.columns[0]: "raw"}, spill) if part.rows]
+    if missing and parts:
         raise MclogError(
             f"{table.name} has no column {listed(missing)}. Its columns are: {listed(table.columns)}."
         )
-    if stored and not constants and all(name == own for name, own in stored.items()):
-        return pieces
-    return [
-        StoredPiece(
-            _RenamedPart(piece.part, stored, constants),
-            {name: piece.schema[own] for name, own in stored.items()} | dict.fromkeys(constants, pl.String()),
-            frozenset(name for name, own in stored.items() if own in piece.untyped).union(constants),
-        )
-        for piece in pieces
-    ]
+    place = Place(table.name, 0, table.joined)
+    for part in parts:
+        yield _SelectedPart(part, place, table.untyped, names, constants, {})
+        place = place.after(part.rows)
 
 
 def _spelled(name: str, table: Table) -> str | None:
@@ -100,34 +95,51 @@ def _spelled(name: str, table: Table) -> str | None:
     return matches[0] if matches else None
 
 
+class _Form(NamedTuple):
+    """How a part stores a column. An `untyped` one was parsed from text, and its type is not yet settled."""
+
+    dtype: pl.DataType
+    untyped: bool
+
+
 @dataclass(frozen=True)
-class _RenamedPart:
-    part: Part
-    stored: dict[str, str]
-    constants: dict[str, str | None]
+class _SelectedPart:
+    """A stored part, under the names and in the types that were asked for."""
+
+    stored: StoredPart
+    place: Place
+    untyped: bool
+    names: Mapping[str, str | None]  # each column's stored name, or None for one of the constants
+    constants: Mapping[str, str | None]
+    conversions: dict[str, "_Conversion"]
 
     @property
     def rows(self) -> int:
-        return self.part.rows
+        return self.stored.rows
+
+    def form(self, name: str) -> _Form:
+        if (own := self.names[name]) is None:
+            return _Form(pl.String(), True)
+        dtype = self.stored.schema[own]
+        return _Form(dtype, self.untyped and not dtype.is_nested())
 
     def frames(self, columns: Sequence[str] | None = None) -> Iterator[pl.DataFrame]:
-        names = [*self.stored, *self.constants] if columns is None else columns
-        own = list(dict.fromkeys(self.stored[name] for name in names if name in self.stored))
-        if not own:
-            for start in range(0, self.rows, PART_ROWS):
-                rows = min(PART_ROWS, self.rows - start)
-                yield pl.DataFrame([self._constant(name, rows) for name in names])
-            return
-        for frame in self.part.frames(own):
-            yield pl.DataFrame(
-                {
-                    n: frame[self.stored[n]] if n in self.stored else self._constant(n, len(frame))
-                    for n in names
-                }
-            )
+        names, place = list(self.names if columns is None else columns), self.place
+        own = [own for own in dict.fromkeys(self.names[name] for name in names) if own is not None]
+        frames = self.stored.frames(own) if own else pl.DataFrame(height=self.rows).iter_slices(PART_ROWS)
+        with decoding(place.file):
+            for frame in frames:
+                if self.conversions or own != names:
+                    frame = pl.DataFrame([self._cells(frame, name, place) for name in names])
+                yield frame
+                place = place.after(frame.height)
 
-    def _constant(self, name: str, rows: int) -> pl.Series:
-        return pl.Series(name, [self.constants[name]], pl.String).new_from_index(0, rows)
+    def _cells(self, frame: pl.DataFrame, name: str, place: Place) -> pl.Series:
+        if (own := self.names[name]) is None:
+            cells = pl.Series(name, [self.constants[name]], pl.String).new_from_index(0, frame.height)
+        else:
+            cells = frame[own] if own == name else frame[own].alias(name)
+        return self.conversions[name](cells, place) if name in self.conversions else cells
 
 
 @dataclass(frozen=True)
@@ -152,37 +164,35 @@ class _Conversion:
 
 
 class _Survey:
-    """The selected columns of all pieces."""
+    """Decides the types of the selected columns, from all the parts."""
 
-    def __init__(self, pieces: Sequence[Placed], kinds: Mapping[str, Kind]) -> None:
-        self._pieces, self._kinds = pieces, kinds
+    def __init__(self, parts: Sequence[_SelectedPart], kinds: Mapping[str, Kind]) -> None:
+        self._parts, self._kinds = parts, kinds
+        # The forms in which each column is stored, each with the first file that has it.
+        self._forms: dict[str, dict[_Form, str]] = {name: {} for name in kinds}
+        for part, name in product(parts, kinds):
+            self._forms[name].setdefault(part.form(name), part.place.file)
 
-    def conversions(self, name: str) -> tuple[pl.DataType, list[_Conversion | None]]:
-        """A column's type, and its conversion in each piece: None where it is stored as that type."""
-        kind = self._kinds[name]
-        forms = [(piece.schema[name], name in piece.untyped) for piece, _ in self._pieces]
-        files: dict[tuple[pl.DataType, bool], str] = {}
-        for form, (_, place) in zip(forms, self._pieces, strict=True):
-            files.setdefault(form, place.file)
-        for (stored, _), file in files.items():
-            if depth(stored) > MAX_DEPTH:
+    def conversions(self, name: str) -> tuple[pl.DataType, dict[_Form, _Conversion]]:
+        """A column's type, and the conversion for each of its forms that needs one."""
+        kind, forms = self._kinds[name], self._forms[name]
+        for form, file in forms.items():
+            if is_too_deep(form.dtype):
                 raise too_deep(f"{file}: column {shown(name)}")
-            if stored == pl.Object:
+            if form.dtype == pl.Object:
                 raise MclogError(f"{file}: column {shown(name)} holds Python objects. Cast it to text.")
-        own = {form: self._conversion(name, plain_type(form[0]), form[1]) for form in files}
-        if kind == "raw" and len({stored for stored, _ in files}) == 1:
-            return forms[0][0], [None] * len(forms)
+        if kind == "raw" and len(stored := {form.dtype for form in forms}) == 1:
+            return stored.pop(), {}
+        own = {form: self._conversion(name, plain_type(form.dtype), form.untyped) for form in forms}
         # Text with no value in it says nothing of the type, and must not clash with the other files'.
         if len(own) > 1 and not any(text.count() for text in self._text(name)):
-            own |= {form: _Conversion(pl.Null()) for form in own if form[1]}
+            own |= {form: _Conversion(pl.Null()) for form in own if form.untyped}
         if any(is_text(conversion.dtype) for conversion in own.values()):
-            own |= {form: _Conversion(pl.String()) for form in own if form[1]}
-        dtype = _shared_type(name, kind, [(own[form].dtype, file) for form, file in files.items()])
-        final = {
-            form: None if form[0] == dtype else _Conversion(dtype, conversion.parse)
-            for form, conversion in own.items()
-        }
-        return dtype, [final[form] for form in forms]
+            own |= {form: _Conversion(pl.String()) for form in own if form.untyped}
+        dtype = _shared_type(name, kind, [(own[form].dtype, file) for form, file in forms.items()])
+        if kind in ("label", "id") and (dtype.is_nested() or dtype.is_temporal()):
+            return dtype, dict.fromkeys(forms, _Conversion(dtype, partial(as_labels, dtype=dtype)))
+        return dtype, {form: _Conversion(dtype, own[form].parse) for form in forms if form.dtype != dtype}
 
     def _conversion(self, name: str, stored: pl.DataType, untyped: bool) -> _Conversion:
         kind = self._kinds[name]
@@ -194,12 +204,7 @@ class _Survey:
             nested = isinstance(stored, pl.List | pl.Array)
             return _Conversion(pl.List(pl.Float64) if nested else pl.Float64(), values.as_numbers)
         # Where every block was plainly written, and in the same way, the parser's type stands.
-        if (
-            untyped
-            and not is_text(stored)
-            and len(self._parsed_types(name)) == 1
-            and not self._is_written(name)
-        ):
+        if untyped and len(self._parsed_types(name)) == 1 and not self._is_written(name):
             return _Conversion(stored)
         if kind == "time" and (untyped or is_text(stored)):
             return self._times(name)
@@ -249,20 +254,20 @@ class _Survey:
         return set().union(*self._marks.values())
 
     def _parsed_types(self, name: str) -> set[pl.DataType]:
-        return {piece.schema[name] for piece, _ in self._pieces if name in piece.untyped}
+        return {form.dtype for form in self._forms[name] if form.untyped}
 
     def _is_written(self, name: str) -> bool:
         """Whether some of a column is still text."""
-        return any(is_text(plain_type(piece.schema[name])) for piece, _ in self._pieces)
+        return any(is_text(plain_type(form.dtype)) for form in self._forms[name])
 
     def _placed_text(self, name: str, untyped: bool = False) -> Iterator[tuple[pl.Series, Place]]:
-        """A pass over the pieces in which a column is or was text."""
-        for piece, place in self._pieces:
-            if name in piece.untyped or (not untyped and is_text(plain_type(piece.schema[name]))):
-                with decoding(place.file):
-                    for frame in piece.part.frames([name]):
-                        yield plain(frame[name]).cast(pl.String), place
-                        place = place.after(frame.height)
+        """A pass over the parts in which a column is or was text."""
+        for part in self._parts:
+            form, place = part.form(name), part.place
+            if form.untyped or (not untyped and is_text(plain_type(form.dtype))):
+                for frame in part.frames([name]):
+                    yield plain(frame[name]).cast(pl.String), place
+                    place = place.after(frame.height)
 
     def _text(self, name: str, untyped: bool = False) -> Iterator[pl.Series]:
         return (text for text, _ in self._placed_text(name, untyped))
@@ -292,24 +297,3 @@ def _shared_type(name: str, kind: Kind, types: list[tuple[pl.DataType, str]]) ->
     if kind == "id" and shared.is_float() and any(dtype.is_integer() for dtype, _ in types):
         return pl.Int64()
     return pl.Float64() if kind == "number" and shared == pl.Null else shared
-
-
-@dataclass(frozen=True)
-class _ConvertedPart:
-    part: Part
-    place: Place
-    columns: list[str]
-    conversions: dict[str, _Conversion]
-
-    @property
-    def rows(self) -> int:
-        return self.part.rows
-
-    def frames(self, columns: Sequence[str] | None = None) -> Iterator[pl.DataFrame]:
-        place, own = self.place, self.conversions
-        with decoding(self.place.file):
-            for frame in self.part.frames(self.columns if columns is None else columns):
-                if own:
-                    frame = pl.DataFrame([own[c.name](c, place) if c.name in own else c for c in frame])
-                place = place.after(frame.height)
-                yield frame

@@ -4,9 +4,9 @@ import os
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, Self
 
@@ -14,7 +14,7 @@ import polars as pl
 
 from mclog.errors import MclogError
 from mclog.io.dtypes import conformed
-from mclog.io.parts import FramePart, Kind, Part, StoredPiece, regrouped
+from mclog.io.parts import FRAME_ROWS, PART_ROWS, FramePart, StoredPart
 
 # The first finalizer fixes when all run at exit. Made now, it keeps temporary folders until the program's own
 # `atexit` handlers, which may close a log, are done.
@@ -30,7 +30,7 @@ class Spill:
         self._folder: tempfile.TemporaryDirectory[str] | None = None
         self._closed = False
 
-    def put(self, frame: pl.DataFrame) -> Part:
+    def put(self, frame: pl.DataFrame) -> StoredPart:
         """Keep a frame. Any thread may call this."""
         # polars leaves the 16 bytes that point to each text out of its estimate.
         size = int(frame.estimated_size()) + 16 * frame.height * frame.dtypes.count(pl.String())
@@ -56,13 +56,9 @@ class Spill:
             )
             return Path(self._folder.name, f"frames-{threading.get_ident()}").open("ab")
 
-    def stage(self, frames: Iterable[pl.DataFrame], untyped: bool = False) -> list[StoredPiece]:
-        """Keep all of a stream of frames. `untyped` says that they were parsed from text."""
-        pieces = []
-        for frame in regrouped(frames):
-            text = frozenset(column.name for column in frame if untyped and not column.dtype.is_nested())
-            pieces.append(StoredPiece(self.put(frame), frame.schema, text))
-        return pieces
+    def stage(self, frames: Iterable[pl.DataFrame]) -> list[StoredPart]:
+        """Keep all of a stream of frames."""
+        return list(map(self.put, _regrouped(frames)))
 
     def close(self) -> None:
         with self._lock:
@@ -77,22 +73,22 @@ class Spill:
         self.close()
 
 
-@dataclass
-class Staged:
-    """A table that is slow to decode. The pieces that `decode` has once given serve again."""
-
-    name: str
-    columns: list[str]
-    decode: Callable[[Mapping[str, Kind]], list[StoredPiece]]
-    categories: Mapping[str, pl.DataType] = field(default_factory=dict)
-    _given: list[tuple[Mapping[str, Kind], list[StoredPiece]]] = field(default_factory=list)
-
-    def pieces(self, kinds: Mapping[str, Kind]) -> list[StoredPiece]:
-        for earlier, pieces in self._given:
-            if kinds.items() <= earlier.items():
-                return pieces
-        self._given.append((kinds, pieces := self.decode(kinds)))
-        return pieces
+def _regrouped(frames: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
+    """The same rows in frames of up to FRAME_ROWS: long ones are sliced, short ones of one schema joined."""
+    held: list[pl.DataFrame] = []
+    rows = size = 0
+    for frame in frames:
+        for piece in frame.iter_slices(PART_ROWS) if frame.height > FRAME_ROWS else [frame]:
+            if piece.is_empty():
+                continue
+            if held and (rows + piece.height > FRAME_ROWS or size > 32e6 or piece.schema != held[0].schema):
+                yield pl.concat(held, rechunk=len(held) > 1)
+                held, rows, size = [], 0, 0
+            held.append(piece)
+            rows += piece.height
+            size += int(piece.estimated_size())
+    if held:
+        yield pl.concat(held, rechunk=len(held) > 1)
 
 
 @dataclass(frozen=True)

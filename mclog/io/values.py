@@ -18,7 +18,7 @@ import pyarrow as pa
 
 from mclog.errors import MclogError
 from mclog.io.dtypes import field_types, inner_type, is_text, plain
-from mclog.io.parts import Kind
+from mclog.io.tables import Kind
 from mclog.wording import shown
 
 _MISSING = ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "null", "NULL", r"\N"]

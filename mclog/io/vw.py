@@ -2,16 +2,14 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from itertools import count
 from typing import Any
 
-import polars as pl
-
 from mclog.io.files import File, named_format
 from mclog.io.lines import read_lines
-from mclog.io.parts import Kind, Reader
-from mclog.io.records import HEAD_BYTES, Columns, LineError, RecordReader, has_key, parse_json
+from mclog.io.records import HEAD_BYTES, Columns, LineError, RecordTable, has_key, parse_json
+from mclog.io.tables import Table
 from mclog.wording import shown
 
 _KEEP_EVENTS = (
@@ -30,7 +28,7 @@ def recognises(files: list[File]) -> bool:
     return has_key(files[0], _LABEL_KEY) or _is_text(files[0])
 
 
-def readers(files: list[File]) -> list[Reader]:
+def tables(files: list[File]) -> list[Table]:
     is_weighted = _pdrop_varies(files)
     return [
         _JsonEvents(file, start, is_weighted) if _is_json(file) else _TextEvents(file, start)
@@ -53,28 +51,24 @@ def _is_text(file: File) -> bool:
     return bool(starts and re.search(rf"^([^|\n]* )?{_TEXT_LABEL}[^|\n]*\|", head, re.M))
 
 
-class _Events(RecordReader):
+class _Events(RecordTable):
     """A subclass says in `event` what one record holds."""
 
     same_columns = False
 
     def __init__(self, file: File, first_episode: int) -> None:
-        self._first_episode = self._episode = first_episode
-        self._kinds: Mapping[str, Kind] = {}
-        self._with_features = True
+        self._first_episode = first_episode
         super().__init__(file)
 
     def event(self, text: bytes) -> dict[str, Any]:
         raise NotImplementedError
 
-    def frames(self, kinds: Mapping[str, Kind]) -> Iterator[pl.DataFrame]:
-        self._episode, self._kinds = self._first_episode, kinds
-        self._with_features = any(name.startswith("c.") for name in kinds)
-        return super().frames(kinds)
+    @property
+    def _with_features(self) -> bool:
+        return not self.kinds or any(name.startswith("c.") for name in self.kinds)
 
-    def decisions(self, text: bytes) -> Columns:
-        row = {"episode": self._episode, "step": 0} | self.event(text)
-        self._episode += 1
+    def decisions(self, text: bytes, index: int) -> Columns:
+        row = {"episode": self._first_episode + index, "step": 0} | self.event(text)
         return {name: [value] for name, value in row.items() if value is not None}
 
 
@@ -200,7 +194,7 @@ class _JsonEvents(_Events):
         candidates = context["_multi"] if isinstance(context.get("_multi"), list) else []
         ids = list(map(_candidate_id, candidates))
         row |= {"event_id": event.get("EventId"), "action_id": ids[action - 1] if ids[action - 1 :] else None}
-        if self._kinds.get("action_id") == "label" != self._kinds.get("action"):  # --action action_id
+        if self.kinds.get("action_id") == "label" != self.kinds.get("action"):  # --action action_id
             row["available"] = list(dict.fromkeys(ids))
             # An item that is a candidate twice is chosen from either place.
             places = [
@@ -215,7 +209,7 @@ class _JsonEvents(_Events):
         """In apprentice mode, the label's cost only says whether the model copied the application."""
         cost = _number(event, "_label_cost")
         observed = _number(event, "_original_label_cost", cost)
-        if "behavior_prob" in self._kinds and not math.isclose(cost, observed, rel_tol=1e-5):
+        if "behavior_prob" in self.kinds and not math.isclose(cost, observed, rel_tol=1e-5):
             raise LineError(
                 f"has _label_cost {shown(cost)} but _original_label_cost {shown(observed)}, as in apprentice "
                 "mode. The logged action was then not the one carried out, so the log shows the value of the "

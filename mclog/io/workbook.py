@@ -3,37 +3,39 @@
 import io
 import re
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import polars as pl
 
 from mclog.errors import MclogError, import_extra
 from mclog.io.files import File
-from mclog.io.parts import PART_ROWS, FramePart, Kind, StoredPiece, decoding
 from mclog.io.sheets import HEAD_ROWS, column_names, header_row, refuse_summary
+from mclog.io.tables import Kind, Table
 from mclog.wording import listed
 
 MAX_UNZIPPED_BYTES = 200_000_000
 MAX_CELLS = 10_000_000
 
 
-class WorkbookTable:
+class WorkbookTable(Table):
+    form = "an Excel workbook"
+    untyped = True
+
     def __init__(self, file: File) -> None:
         self.name = file.name
         fastexcel = import_extra("fastexcel", "excel")
-        with decoding(self.name, "an Excel workbook"):
-            with file.open() as handle:
-                self._limit(file.size, MAX_UNZIPPED_BYTES, "bytes")
-                content = handle.read()
-            self._check_size(content)
-            book = fastexcel.read_excel(content)
-            sheets = {}
-            for name in book.sheet_names:
-                text = book.load_sheet(name, header_row=None, dtypes="string")
-                if text.visible == "visible" and text.height and text.width:
-                    others = (book.load_sheet(name, header_row=None, dtypes=t) for t in ("float", "boolean"))
-                    columns = zip(*map(pl.DataFrame, (text, *others)), strict=True)
-                    sheets[name] = _table(pl.DataFrame([_exact(*column) for column in columns]))
+        with file.open() as handle:
+            self._limit(file.size, MAX_UNZIPPED_BYTES, "bytes")
+            content = handle.read()
+        self._check_size(content)
+        book = fastexcel.read_excel(content)
+        sheets = {}
+        for name in book.sheet_names:
+            text = book.load_sheet(name, header_row=None, dtypes="string")
+            if text.visible == "visible" and text.height and text.width:
+                others = (book.load_sheet(name, header_row=None, dtypes=t) for t in ("float", "boolean"))
+                columns = zip(*map(pl.DataFrame, (text, *others)), strict=True)
+                sheets[name] = _table(pl.DataFrame([_exact(*column) for column in columns]))
         # Notes beside the data are one column wide, or have nothing below their first row.
         tables = {
             name: (names, rows) for name, (names, rows) in sheets.items() if len(names) > 1 and len(rows)
@@ -45,13 +47,9 @@ class WorkbookTable:
             )
         self.columns, self._rows = next(iter((tables or sheets).values()), ([], pl.DataFrame()))
 
-    def pieces(self, kinds: Mapping[str, Kind]) -> list[StoredPiece]:
+    def frames(self, kinds: Mapping[str, Kind]) -> Iterator[pl.DataFrame]:
         refuse_summary(self._rows, self.name)
-        frame = pl.DataFrame({name: self._rows.to_series(self.columns.index(name)) for name in kinds})
-        return [
-            StoredPiece(FramePart(rows), frame.schema, frozenset(kinds))
-            for rows in frame.iter_slices(PART_ROWS)
-        ]
+        yield pl.DataFrame({name: self._rows.to_series(self.columns.index(name)) for name in kinds})
 
     def _check_size(self, content: bytes) -> None:
         """The reader allocates the whole rectangle around a sheet's cells, however few they are."""

@@ -17,6 +17,7 @@ import pyarrow as pa
 import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 import pytest
+from pyarrow.fs import LocalFileSystem, SubTreeFileSystem
 from whole_tables import read_table
 
 import mclog
@@ -261,6 +262,19 @@ def test_a_pyarrow_dataset_keeps_its_filter_and_its_files():
         assert read_table(second).rows() == [(6, 2)]
     with pytest.raises(MclogError, match="is an input"):
         mclog.convert(dataset, "logs/day=1/a.parquet", bandit=True)
+
+
+def test_a_pyarrow_dataset_over_a_lake_is_refused_as_its_folder_is():
+    put("lake/a.parquet", reward=[1])
+    put("lake/deleted.parquet", reward=[2])
+    put("lake/_delta_log/0.json")
+    dataset = ds.dataset("lake")
+    for source in (dataset, dataset.filter(ds.field("reward") > 0), ds.dataset([dataset])):
+        with pytest.raises(MclogError, match=r"lake/\w+\.parquet belongs to a table in Delta format"):
+            read_table(source)
+    # As Delta's own reader makes it.
+    inside = SubTreeFileSystem(os.path.abspath("lake"), LocalFileSystem())
+    assert read_table(ds.dataset(["a.parquet"], filesystem=inside)).rows() == [(1,)]
 
 
 def test_a_duckdb_file_is_told_how_to_pass_a_query():

@@ -1,7 +1,7 @@
 """Tables that other libraries hand over: polars, pandas and Arrow, in memory or as a query or stream."""
 
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
@@ -21,7 +21,12 @@ NAME = "the frame"
 _Schema = Mapping[str, pl.DataType]
 
 
-def frame_table(source: Any, spill: Spill) -> Table:
+class FrameTable(Table):
+    name = NAME
+    files: Mapping[str, FileSystem] = {}  # the paths behind it, where its library tells them
+
+
+def frame_table(source: Any, spill: Spill) -> FrameTable:
     """A frame is read in place. A query or a stream is run into the spill."""
     if isinstance(source, pl.DataFrame):
         return _Columns(source.columns, source.get_columns(), _polars_categories(source.schema))
@@ -34,19 +39,11 @@ def frame_table(source: Any, spill: Spill) -> Table:
     if _is_a(source, "pyarrow.dataset", "Dataset"):
         return _Dataset(source)
     if _is_a(source, "pyarrow.dataset", "Scanner"):
-        source = source.to_reader()
+        return _scanned(source, spill)
     if hasattr(source, "__arrow_c_stream__"):
         with decoding(NAME, "an Arrow stream"), pa.RecordBatchReader.from_stream(source) as reader:
-            return _Stream(reader, spill)
+            return _Stream(reader.schema, reader, spill)
     raise UsageError(f"expected paths or a polars, pandas or Arrow table, but got {type(source).__name__}.")
-
-
-def dataset_files(source: Any) -> list[tuple[str, FileSystem, str]]:
-    """The name, file system and path of each file behind a `pyarrow.dataset`."""
-    if _is_a(source, "pyarrow.dataset", "UnionDataset"):
-        return [file for child in source.children for file in dataset_files(child)]
-    paths = source.files if _is_a(source, "pyarrow.dataset", "FileSystemDataset") else []
-    return [(path, source.filesystem, path) for path in paths]
 
 
 def _is_a(source: object, module: str, name: str) -> bool:
@@ -58,9 +55,7 @@ def _polars_categories(schema: _Schema) -> _Schema:
     return {name: dtype for name, dtype in schema.items() if isinstance(dtype, pl.Enum | pl.Categorical)}
 
 
-class _Query(Table):
-    name = NAME
-
+class _Query(FrameTable):
     def __init__(self, query: pl.LazyFrame) -> None:
         with _running():
             schema = query.collect_schema()
@@ -81,41 +76,58 @@ def _running() -> Iterator[None]:
         raise MclogError(f"the lazy frame's query failed: {error}") from error
 
 
-class _Dataset(Table):
-    name = NAME
-
+class _Dataset(FrameTable):
     def __init__(self, dataset: Any) -> None:
         self._dataset, self.columns = dataset, dataset.schema.names
-        self.categories = arrow_categories(dataset.schema)
+        self.categories, self.files = arrow_categories(dataset.schema), _files(dataset)
 
     def frames(self, kinds: Mapping[str, Kind]) -> Iterator[pl.DataFrame]:
         for batch in self._dataset.to_batches(columns=list(kinds), batch_readahead=2, fragment_readahead=2):
             yield from_arrow(batch, NAME)
 
 
-class _Stream(Table):
+def _files(dataset: Any) -> dict[str, FileSystem]:
+    if _is_a(dataset, "pyarrow.dataset", "UnionDataset"):
+        return {path: system for child in dataset.children for path, system in _files(child).items()}
+    system = getattr(dataset, "filesystem", None)
+    return dict.fromkeys(dataset.files, system) if system else {}
+
+
+def _scanned(scanner: Any, spill: Spill) -> FrameTable:
+    """A scanner tells its files only as it reads them."""
+    files = {}
+
+    def batches() -> Iterator[pa.RecordBatch]:
+        for batch, fragment in scanner.scan_batches():
+            if system := getattr(fragment, "filesystem", None):
+                files[fragment.path] = system
+            yield batch
+
+    with decoding(NAME, "an Arrow stream"):
+        table = _Stream(scanner.projected_schema, batches(), spill)
+    table.files = files
+    return table
+
+
+class _Stream(FrameTable):
     """It can be read only once, so all columns are kept. An unreadable one matters only if it is used."""
 
-    name = NAME
-
-    def __init__(self, reader: pa.RecordBatchReader, spill: Spill) -> None:
-        self._schema, self.columns = reader.schema, reader.schema.names
-        self.categories, readable = arrow_categories(reader.schema), []
-        for place, field in enumerate(reader.schema):
+    def __init__(self, schema: pa.Schema, batches: Iterable[pa.RecordBatch], spill: Spill) -> None:
+        self._schema, self.columns = schema, schema.names
+        self.categories, readable = arrow_categories(schema), []
+        for place, field in enumerate(schema):
             with suppress(MclogError):
                 arrow_types(pa.schema([field]), NAME)
                 readable.append(place)
-        self._parts = spill.stage(from_arrow(batch.select(readable), NAME) for batch in reader)
+        self._parts = spill.stage(from_arrow(batch.select(readable), NAME) for batch in batches)
 
     def parts(self, kinds: Mapping[str, Kind], spill: Spill) -> Sequence[StoredPart]:
         arrow_types(pa.schema(map(self._schema.field, kinds)), NAME)
         return self._parts
 
 
-class _Columns(Table):
+class _Columns(FrameTable):
     """polars, Arrow or pandas columns in memory. No converted copy of them is kept."""
-
-    name = NAME
 
     def __init__(self, names: list[str], columns: Sequence[Any], categories: _Schema) -> None:
         self.columns, self.categories = names, categories
@@ -130,7 +142,7 @@ class _Columns(Table):
         ]
 
 
-def _pandas_table(frame: Any) -> Table:
+def _pandas_table(frame: Any) -> FrameTable:
     own = [(str(name), cells.array) for name, cells in frame.items()]
     levels = [(str(name), n) for n, name in enumerate(frame.index.names) if name is not None]
     index = [(name, frame.index.get_level_values(n).array) for name, n in levels if name not in dict(own)]

@@ -10,7 +10,7 @@ from mclog.io import minari, rllib, vw
 from mclog.io.arrays import FlatArrays
 from mclog.io.delimited import DelimitedTable
 from mclog.io.files import FORMATS, File, find_files, for_each_file, named_format, path_names, without_query
-from mclog.io.frames import dataset_files, frame_table
+from mclog.io.frames import frame_table
 from mclog.io.ipc import IpcTable
 from mclog.io.jsonl import JsonLinesTable
 from mclog.io.lakes import refuse_dead_rows
@@ -96,9 +96,9 @@ def open_source(source: object, format: str | None = None) -> Source:
     with ExitStack() as on_error:
         spill = on_error.enter_context(Spill())
         if names is None:
-            refuse_dead_rows(files := dataset_files(source))
             table = frame_table(source, spill)
-            opened = Source(table.name, [name for name, *_ in files], [table], spill)
+            refuse_dead_rows([(path, system, path) for path, system in table.files.items()])
+            opened = Source(table.name, list(table.files), [table], spill)
         else:
             opened = _open_files(names, format, spill)
         on_error.pop_all()

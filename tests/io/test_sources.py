@@ -260,8 +260,9 @@ def test_a_pyarrow_dataset_keeps_its_filter_and_its_files():
     assert read_table(dataset).rows() == [(1, 1), (2, 1), (6, 2)]
     for second in (dataset.filter(ds.field("day") == 2), dataset.scanner(filter=ds.field("day") == 2)):
         assert read_table(second).rows() == [(6, 2)]
-    with pytest.raises(MclogError, match="is an input"):
-        mclog.convert(dataset, "logs/day=1/a.parquet", bandit=True)
+    for source in (dataset, dataset.scanner()):
+        with pytest.raises(MclogError, match="is an input"):
+            mclog.convert(source, "logs/day=1/a.parquet", bandit=True)
 
 
 def test_a_pyarrow_dataset_over_a_lake_is_refused_as_its_folder_is():
@@ -269,7 +270,7 @@ def test_a_pyarrow_dataset_over_a_lake_is_refused_as_its_folder_is():
     put("lake/deleted.parquet", reward=[2])
     put("lake/_delta_log/0.json")
     dataset = ds.dataset("lake")
-    for source in (dataset, dataset.filter(ds.field("reward") > 0), ds.dataset([dataset])):
+    for source in (dataset, dataset.filter(ds.field("reward") > 0), ds.dataset([dataset]), dataset.scanner()):
         with pytest.raises(MclogError, match=r"lake/\w+\.parquet belongs to a table in Delta format"):
             read_table(source)
     # As Delta's own reader makes it.

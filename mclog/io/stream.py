@@ -10,7 +10,9 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from mclog.io.dtypes import field_types, inner_type
 from mclog.io.output import WRITERS, StrPath, whole_file, write_tables
+from mclog.io.values import as_text
 from mclog.pool import Pool
 
 # A row group is closed at whichever it reaches first.
@@ -22,23 +24,36 @@ GROUP_BYTES = 64_000_000
 def table_stream(path: StrPath) -> Iterator[Callable[[pl.DataFrame], object]]:
     """As `parquet_stream`, in the format of any table's extension. Only a workbook is gathered in memory."""
     suffix = Path(path).suffix.lower()
-    if suffix == ".parquet":
-        with parquet_stream(path) as append:
-            yield append
+    if suffix in (".parquet", ".arrow"):
+        with (parquet_stream if suffix == ".parquet" else _ipc_stream)(path) as append:
+            yield lambda frame: append(pl.DataFrame(list(map(storable, frame))).to_arrow())
     elif suffix == ".xlsx":
         frames: list[pl.DataFrame] = []
         yield frames.append
         write_tables({path: pl.concat(frames)})
     else:
-        with whole_file(path) as draft, draft.open("wb") as file, ExitStack() as stack:
-            open_ipc = cache(lambda schema: stack.enter_context(pa.ipc.new_file(file, schema)))
+        with whole_file(path) as draft, draft.open("wb") as file:
+            yield lambda frame: WRITERS[suffix](frame, file)
 
-            def append_ipc(frame: pl.DataFrame) -> None:
-                # A file has one dictionary for each column, which later pieces could not change.
-                table = frame.cast({pl.Categorical: pl.String}).to_arrow()
-                open_ipc(table.schema).write_table(table)
 
-            yield append_ipc if suffix == ".arrow" else lambda frame: WRITERS[suffix](frame, file)
+def storable(column: pl.Series) -> pl.Series:
+    """As text where Parquet and Arrow have no such type, or need a dictionary that all pieces share."""
+    return column if _is_storable(column.dtype) else as_text(column)
+
+
+def _is_storable(dtype: pl.DataType) -> bool:
+    if isinstance(dtype, pl.Struct):
+        return bool(dtype.fields) and all(map(_is_storable, field_types(dtype).values()))
+    if isinstance(dtype, pl.List | pl.Array):
+        return _is_storable(inner_type(dtype))
+    return not isinstance(dtype, pl.Categorical | pl.Enum | pl.Int128 | pl.UInt128)
+
+
+@contextmanager
+def _ipc_stream(path: StrPath) -> Iterator[Callable[[pa.Table], None]]:
+    with whole_file(path) as draft, draft.open("wb") as file, ExitStack() as stack:
+        writer = cache(lambda schema: stack.enter_context(pa.ipc.new_file(file, schema)))
+        yield lambda table: writer(table.schema).write_table(table)
 
 
 @contextmanager

@@ -55,6 +55,13 @@ def test_a_table_written_in_pieces_is_whole_or_absent(tmp_path, suffix):
     assert (read_table(path).rows(), list(tmp_path.iterdir())) == (frame.rows(), [path])
 
 
+@pytest.mark.parametrize("suffix", TABLE_SUFFIXES)
+def test_ids_of_over_64_bits_are_written_in_pieces(tmp_path, suffix):
+    with table_stream(path := tmp_path / f"t{suffix}") as append:
+        append(pl.DataFrame({"id": pl.Series([2**64 - 1, -2], dtype=pl.Int128), "n": 1}))
+    assert read_table(path, {"id": "id"})["id"].to_list() == ["18446744073709551615", "-2"]
+
+
 def test_formulas_stay_text_and_nested_values_are_json(tmp_path):
     frame = pl.DataFrame({"s": ["=1+1", "-3"], "n": [-3, 1], "v": [{"x": [1]}, None]})
     write_tables({tmp_path / "t.csv": frame, tmp_path / "t.xlsx": frame})

@@ -22,7 +22,7 @@ _STRING = re.compile(rb'"[^"\\\n]*+(?:\\.[^"\\\n]*+)*+"?')
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b"[]{}\n"))
 
 
-def check_depth(text: bytes, name: str) -> None:
+def _check_depth(text: bytes, name: str) -> None:
     """Refuse JSON that nests past the limit, before a parser recurses into it."""
     if re.search(rb"[^\n]{%d}" % MAX_DEPTH, text.translate(None, _NOT_STRUCTURE)) is None:
         return
@@ -45,7 +45,7 @@ class JsonLinesTable(Table):
         first = [(block, False) for block in islice(blocks, 1)]
         for block, fits in chain(first, lines.in_parallel(self._fits_types, blocks)):
             if not fits:
-                check_depth(block, self.name)
+                _check_depth(block, self.name)
                 found = self._inferred_types(block).items()
                 known = self._types
                 self._types = known | {
@@ -73,7 +73,7 @@ class JsonLinesTable(Table):
                     f"{self.name} is one JSON array, longer than the limit of {lines.MAX_LINE_BYTES:,} "
                     "bytes. Write one object on each line, or use Parquet."
                 )
-        check_depth(text.replace(b"\n", b""), self.name)
+        _check_depth(text.replace(b"\n", b""), self.name)
         with decoding(self.name, "one JSON array of objects"):
             return "\n".join(map(json.dumps, json.loads(text))).encode()
 

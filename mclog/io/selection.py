@@ -56,14 +56,10 @@ def select(name: str, tables: Sequence[Table], kinds: Mapping[str, Kind], spill:
         files += table.joined or [(table.name, sum(part.rows for part in own))]
     if not parts:
         raise MclogError(f"{name} is empty: it has column names but no rows.")
-    survey, schema = _Survey(parts, kinds), pl.Schema()
-    converted = [replace(part, conversions={}) for part in parts]
+    survey, schema, conversions = _Survey(parts, kinds), pl.Schema(), {}
     for column in kinds:
-        schema[column], conversions = survey.conversions(column)
-        for part in converted:
-            if conversion := conversions.get(part.form(column)):
-                part.conversions[column] = conversion
-    return Selection(schema, files, converted)
+        schema[column], conversions[column] = survey.conversions(column)
+    return Selection(schema, files, [part.converted(conversions) for part in parts])
 
 
 def _parts(table: Table, kinds: Mapping[str, Kind], spill: Spill) -> Iterator["_SelectedPart"]:
@@ -111,7 +107,7 @@ class _SelectedPart:
     untyped: bool
     names: Mapping[str, str | None]  # each column's stored name, or None for one of the constants
     constants: Mapping[str, str | None]
-    conversions: dict[str, "_Conversion"]
+    conversions: Mapping[str, "_Conversion"]
 
     @property
     def rows(self) -> int:
@@ -122,6 +118,11 @@ class _SelectedPart:
             return _Form(pl.String(), True)
         dtype = self.stored.schema[own]
         return _Form(dtype, self.untyped and not dtype.is_nested())
+
+    def converted(self, conversions: Mapping[str, Mapping[_Form, "_Conversion"]]) -> Part:
+        """With those of each column's conversions that its form in this part needs."""
+        own = {name: each[form] for name, each in conversions.items() if (form := self.form(name)) in each}
+        return replace(self, conversions=own)
 
     def frames(self, columns: Sequence[str] | None = None) -> Iterator[pl.DataFrame]:
         names, place = list(self.names if columns is None else columns), self.place

@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Iterator
-from itertools import count
 from typing import Any
 
 from mclog.io.files import File, named_format
@@ -31,8 +30,8 @@ def recognises(files: list[File]) -> bool:
 def tables(files: list[File]) -> list[Table]:
     is_weighted = _pdrop_varies(files)
     return [
-        _JsonEvents(file, start, is_weighted) if _is_json(file) else _TextEvents(file, start)
-        for start, file in zip(count(0, _EVENTS_A_FILE), files, strict=False)
+        _JsonEvents(file, number, is_weighted) if _is_json(file) else _TextEvents(file, number)
+        for number, file in enumerate(files)
     ]
 
 
@@ -56,8 +55,8 @@ class _Events(RecordTable):
 
     same_columns = False
 
-    def __init__(self, file: File, first_episode: int) -> None:
-        self._first_episode = first_episode
+    def __init__(self, file: File, number: int) -> None:
+        self._first_episode = number * _EVENTS_A_FILE
         super().__init__(file)
 
     def event(self, text: bytes) -> dict[str, Any]:
@@ -81,7 +80,7 @@ class _TextEvents(_Events):
 
     form = "Vowpal Wabbit's text"
 
-    def __init__(self, file: File, first_episode: int) -> None:
+    def __init__(self, file: File, number: int) -> None:
         head = [_label_words(line) for line in _head(file).splitlines() if "|" in line]
         self._is_adf = any(not labels for labels, _ in head)
         self._has_states = not self._is_adf or any("shared" in others for _, others in head)
@@ -92,7 +91,7 @@ class _TextEvents(_Events):
             every.update(_action(word.partition(":")[0]) for word in labels + others)
             is_listed |= bool(others)
         self._every_action = sorted(every, key=str) if is_listed else None
-        super().__init__(file, first_episode)
+        super().__init__(file, number)
 
     def records(self) -> Iterator[tuple[int, bytes]]:
         first, lines = 0, list[bytes]()
@@ -109,11 +108,12 @@ class _TextEvents(_Events):
         lines = text.decode().split("\n")
         if lines[0].split()[0] in ("ccb", "slates", "ca"):
             raise LineError("starts a CCB, slates or continuous event, and mclog reads one action of a list.")
-        is_shared = self._is_adf and _label_words(lines[0])[1] == ["shared"]
+        words = list(map(_label_words, lines))
+        is_shared = self._is_adf and words[0][1] == ["shared"]
         context = lines[0].partition("|")[2] if is_shared or not self._is_adf else ""
-        candidates = lines[1:] if is_shared else lines
-        labels = [(place, word) for place, line in enumerate(candidates, 1) for word in _label_words(line)[0]]
-        if len(labels) != 1 or any("shared" in _label_words(line)[1] for line in candidates):
+        candidates = words[1:] if is_shared else words
+        labels = [(place, label) for place, (own, _) in enumerate(candidates, 1) for label in own]
+        if len(labels) != 1 or any("shared" in others for _, others in candidates):
             raise LineError(
                 f"starts an event with {len(labels)} labels action:cost:probability, or a misplaced "
                 "shared line. In cb, every line needs one label. In cb_adf, one line of each event has it, "
@@ -128,7 +128,7 @@ class _TextEvents(_Events):
         if self._is_adf:
             row["available"] = list(range(1, len(candidates) + 1))
         else:
-            others = list(map(_action, _label_words(lines[0])[1]))
+            others = list(map(_action, words[0][1]))
             row["available"] = sorted({row["action"], *others}, key=str) if others else self._every_action
         if self._has_states:
             row["state"] = " ".join(context.split())
@@ -172,9 +172,9 @@ def _pdrop_varies(files: list[File]) -> bool:
 class _JsonEvents(_Events):
     form = "Vowpal Wabbit's JSON"
 
-    def __init__(self, file: File, first_episode: int, is_weighted: bool) -> None:
+    def __init__(self, file: File, number: int, is_weighted: bool) -> None:
         self._is_weighted = is_weighted
-        super().__init__(file, first_episode)
+        super().__init__(file, number)
 
     def event(self, text: bytes) -> dict[str, Any]:
         event = _labelled_event(parse_json(text))

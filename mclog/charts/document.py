@@ -8,11 +8,10 @@ import jinja2
 from markupsafe import Markup
 
 from mclog.charts import style
-from mclog.charts.plotting import charts_of, figure, svg
+from mclog.charts.plotting import charts_of, svg
 from mclog.charts.style import INK, OPENING, TARGET, VERDICTS, Chart
-from mclog.results.comparison import LOGGING_POLICY
-from mclog.results.estimate import roles_line
-from mclog.results.page import Grid
+from mclog.results.estimate import LOGGING_POLICY
+from mclog.results.page import Grid, roles_line
 from mclog.results.report import Report
 from mclog.wording import counted, printable
 
@@ -55,7 +54,7 @@ def _table(grid: Grid) -> Markup:
 
 def _drawn(chart: Chart, number: int) -> Markup:
     # Each picture numbers its own gradients and clips, but a page has one set of ids.
-    picture = re.sub(r'( id="|"url\(#)(?=gradient|clip)', rf"\1chart{number}-", svg(figure([chart])))
+    picture = re.sub(r'( id="|"url\(#)(?=gradient|clip)', rf"\1chart{number}-", svg(chart))
     about = chart.title.to_dict()
     name = ". ".join(about[key] for key in ("text", "subtitle") if key in about).replace(OPENING, "<")
     return Markup('<figure role="img" aria-label="{}">{}</figure>').format(name, Markup(picture))

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import altair as alt
-import polars as pl
 import vl_convert
 
 from mclog.charts.episodes import learning_chart, lengths_chart, returns_chart, settling_chart, weight_chart
@@ -32,23 +31,27 @@ def charts_of(result: Result) -> Charts:
     charts: Charts = {}
     match result:
         case Report():
-            targets: Sequence[int | None] = result.detailed() or [None]
-            names = [target.name for target in result.check.targets]
-            charts = _of_estimate(result.estimate, names[0] if names else "")
-            if result.comparison:
-                charts["values"] = value_charts(result.comparison)
-            states = charts.pop("states")
-            charts["settling"] = [settling_chart(result, target) for target in targets]
-            charts["returns"] = [returns_chart(result, target) for target in targets]
-            charts |= _of_check(result.check, result.detailed()) | {"states": states}
+            estimate, places = result.estimate, result.detailed()
+            name = result.check.targets[0].name if places else "the logging policy"
+            targets: Sequence[int | None] = places or [None]
+            charts = {
+                "values": value_charts(result.evaluated, name),
+                "settling": [settling_chart(result, target) for target in targets],
+                "returns": [returns_chart(result, target) for target in targets],
+                **_of_check(result.check, places),
+                "states": state_charts(estimate.states, estimate.actions, policy_label(name)),
+            }
         case Estimate():
-            charts = _of_estimate(result)
+            whose = "target policy" if result.target else "the logging policy"
+            states = state_charts(result.states, result.actions, whose)
+            charts = {"values": value_charts(result), "states": states}
         case Comparison():
             charts = {"values": value_charts(result)}
         case Check():
             charts = _of_check(result, range(len(result.targets)))
-        case Improvement() if result.holdout:
-            charts = _of_estimate(result.holdout, "learned policy", result.policy)
+        case Improvement(holdout=Estimate() as held):
+            states = state_charts(held.states, held.actions, "the learned policy", result.policy)
+            charts = {"values": value_charts(held, "learned policy"), "states": states}
         case Solution():
             whose = policy_label(result.policy_name or "the best policy")
             best = result.policy_name is None
@@ -59,17 +62,6 @@ def charts_of(result: Result) -> Charts:
     return {name: panels for name, panels in charts.items() if panels}
 
 
-def _of_estimate(
-    estimate: Estimate, name: str = "target policy", policy: pl.DataFrame | None = None
-) -> Charts:
-    whose = policy_label(name) if estimate.target else "the logging policy"
-    whose = whose if policy is None else f"the {whose}"
-    return {
-        "values": value_charts(estimate, name),
-        "states": state_charts(estimate.states, estimate.actions, whose, policy),
-    }
-
-
 def _of_check(check: Check, places: Sequence[int]) -> Charts:
     lengths = check.lengths
     return {
@@ -78,33 +70,19 @@ def _of_check(check: Check, places: Sequence[int]) -> Charts:
     }
 
 
-def figure(panels: Sequence[Chart], columns: int = 2) -> Chart:
-    """One chart of several panels, each with its own scales and legend."""
-    return _side_by_side(panels, columns).properties(config=CONFIG)
-
-
 def _side_by_side(panels: Sequence[Chart], columns: int) -> Chart:
+    """One chart of several panels, each with its own scales and legend."""
     chart = alt.ConcatChart(concat=list(panels), columns=columns)
     return chart.resolve_scale(color="independent", shape="independent")
 
 
 def _drawn(convert: Callable[..., Any], chart: Chart, **options: Any) -> Any:
     # Checking against the schema would take longer than drawing. The tests do that.
-    return convert(chart.to_dict(validate=False), allowed_base_urls=[], **options)
+    return convert(chart.to_dict(validate=False) | {"config": CONFIG}, allowed_base_urls=[], **options)
 
 
 def svg(chart: Chart) -> str:
     return _drawn(vl_convert.vegalite_to_svg, chart).replace(OPENING.replace("<", "&lt;"), "&lt;")
-
-
-def save(chart: Chart, output: StrPath) -> None:
-    check_output(output, [], (".png", ".svg"))
-    if Path(output).suffix.lower() == ".svg":
-        picture = svg(chart).encode()
-    else:
-        picture = _drawn(vl_convert.vegalite_to_png, chart, scale=2)
-    with whole_file(output) as draft:
-        draft.write_bytes(picture)
 
 
 def plot(result: Result, output: StrPath | None, name: str | None) -> Chart:
@@ -116,7 +94,12 @@ def plot(result: Result, output: StrPath | None, name: str | None) -> Chart:
     # The maps of the same states, which share a subtitle, belong on one row.
     states, rest = charts.pop("states", []), [panel for panels in charts.values() for panel in panels]
     across = max(2, sum(panel.title["subtitle"] == states[0].title["subtitle"] for panel in states))
-    chart = figure([_side_by_side(row, n) for row, n in ((rest, 2), (states, across)) if row], 1)
+    rows = [_side_by_side(row, columns) for row, columns in ((rest, 2), (states, across)) if row]
+    chart = _side_by_side(rows, 1).properties(config=CONFIG)
     if output is not None:
-        save(chart, output)
+        check_output(output, [], (".png", ".svg"))
+        is_svg = Path(output).suffix.lower() == ".svg"
+        picture = svg(chart).encode() if is_svg else _drawn(vl_convert.vegalite_to_png, chart, scale=2)
+        with whole_file(output) as draft:
+            draft.write_bytes(picture)
     return chart

@@ -8,20 +8,9 @@ from typing import Any
 import altair as alt
 import polars as pl
 
+from mclog.charts import style
 from mclog.charts.intervals import interval_marks
-from mclog.charts.style import (
-    INK,
-    MUTED,
-    WIDTH,
-    Chart,
-    base,
-    exact,
-    label,
-    named_axis,
-    number_axis,
-    padded,
-    panel,
-)
+from mclog.charts.style import INK, Chart, base, colours, label, named_axis, numbers, padded, panel
 from mclog.log.bins import element, is_vector
 from mclog.mdp.greedy import ONLY_ACTION_TRIED, TIE, TIED
 from mclog.results.page import figure
@@ -132,22 +121,20 @@ def _maps(
     else:
         scale = alt.Scale(domain=[low, high], range=["#f3f7fb", "#5b9bdc"], interpolate="lab")
     legend = alt.Legend(title=None, gradientLength=160, gradientThickness=10, tickCount=4)
-    cells = {title: [{} if v is None else {"value": v, "text": figure(v, size / 5)} for v in values]}
-    colours = {title: alt.Color("value:Q", scale=scale, legend=legend)}
+    shades = [{} if v is None else {"value": v, "text": figure(v, size / 5)} for v in values]
+    maps = [(title, shades, alt.Color("value:Q", scale=scale, legend=legend))]
     palette = _palette([action for each in choices.values() for action in each["action"].to_list()])
     for name, table in choices.items():
         if any(found := [_choice_cell(palette, **row) for row in table.to_dicts()]):
-            cells[name], colours[name] = found, _by_action(palette, found)
+            maps.append((name, found, _by_action(palette, found)))
     spots = [{"x": i - 1, "y": j - 1} for i, j in zip(x.rank("dense"), y.rank("dense"), strict=True)]
     others = pl.DataFrame(rest).rows() or [()] * len(values)
     charts = []
     for key in sorted(set(others)):
         where = label(dict(zip((column.name for column in rest), key, strict=True)), 60)
-        for name, found in cells.items():
-            here = [
-                at | cell for at, cell, of in zip(spots, found, others, strict=True) if cell and of == key
-            ]
-            charts.append(panel(_cells(here, place, colours[name], width), name, where, height))
+        for name, cells, colour in maps:
+            here = [spots[n] | cell for n, cell in enumerate(cells) if cell and others[n] == key]
+            charts.append(panel(_cells(here, place, colour, width), name, where, height))
     return charts
 
 
@@ -172,8 +159,7 @@ def _choice_cell(
 def _by_action(palette: dict[str, str], cells: Sequence[dict[str, Any]]) -> alt.Color:
     used = {cell.get("action") for cell in cells}
     named = {n: c for n, c in ({_OTHER: _OTHER_COLOUR, _MIXED: "#eceef1"} | palette).items() if n in used}
-    legend = alt.Legend(title=None, symbolType="square", columns=5 if max(map(len, named)) < 8 else 3)
-    return alt.Color("action:N", legend=legend).scale(domain=list(named), range=list(named.values()))
+    return colours(named, "square", "action", columns=5 if max(map(len, named)) < 8 else 3)
 
 
 def _cells(
@@ -210,10 +196,9 @@ def _ranked_bars(
     for start, subtitle in zip(range(0, len(values), size), subtitles, strict=False):
         rows = slice(start, start + size)
         axis = named_axis(label(", ".join(keys.columns)), names[rows])
-        chart = panel(
-            _bars(values[rows], actions[rows], domain, axis), title, subtitle, 19 * len(names[rows])
-        )
-        charts.append(chart.properties(width=max(WIDTH - 60 - room, 180)))
+        layers = _bars(values[rows], actions[rows], domain, axis)
+        chart = panel(layers, title, subtitle, 19 * len(names[rows]))
+        charts.append(chart.properties(width=max(style.WIDTH - 60 - room, 180)))
     return charts
 
 
@@ -239,19 +224,15 @@ def _chosen(table: pl.DataFrame, noun: str) -> tuple[pl.DataFrame, str]:
 def _bars(
     values: Sequence[Value], actions: Sequence[str], domain: tuple[float, float], axis: alt.Axis
 ) -> list[Chart]:
-    y, x_axis = alt.Y("row:O", axis=axis), number_axis(None, domain)
-    x = alt.X("x:Q", scale=exact(domain), axis=x_axis)
-    data = base(
-        {"row": row, "x": value.value, "action": action}
-        for row, (value, action) in enumerate(zip(values, actions, strict=True))
-    )
+    x, y = numbers(alt.X, domain), alt.Y("y:O", axis=axis)
+    data = base({"y": row, "x": value.value, "action": actions[row]} for row, value in enumerate(values))
     # With neither a bar nor a line, a row would look like one with no evidence.
-    zeros = ({"row": row, "x": 0} for row, value in enumerate(values) if value == Value(0, None, None))
-    spans, arrows = interval_marks(values, domain, x_axis)
+    zeros = base({"y": row, "x": 0} for row, value in enumerate(values) if value == Value(0, None, None))
+    spans, arrows = interval_marks(values, domain)
     return [
-        data.mark_bar(color="#9dc3ec", size=13).encode(x=x, y=y),
-        base(zeros).mark_text(align="left", dx=4, color=MUTED).encode(x=x, y=y, text=alt.value("0")),
-        spans.encode(y=y, color=alt.value(INK)),
-        arrows.encode(y=y, color=alt.value(INK), size=alt.value(30)),
+        data.mark_bar(color="#9dc3ec", size=13).encode(x, y),
+        zeros.mark_text(align="left", dx=4, color=style.MUTED).encode(x, y, text=alt.value("0")),
+        spans.encode(x, y, color=alt.value(INK)),
+        arrows.encode(x, y, color=alt.value(INK), size=alt.value(30)),
         data.mark_text(align="left", dx=8).encode(x=alt.value("width"), y=y, text="action:N"),
     ]

@@ -54,32 +54,38 @@ def base(rows: Iterable[Mapping[str, Any]]) -> Chart:
     return alt.Chart({"values": [dict(row) for row in rows]})
 
 
-def panel(layers: Iterable[Chart], title: str, subtitle: str, height: float) -> Chart:
+def panel(layers: Iterable[Chart], title: str, subtitle: str, height: float = 190) -> Chart:
     """`height` is that of the plot alone."""
     heading = alt.Title(title, subtitle=subtitle or alt.Undefined)
     return alt.layer(*layers).properties(title=heading, width=WIDTH - 60, height=height)
 
 
-def padded(numbers: Iterable[float | None], share: float = 0.08) -> tuple[float, float]:
+def padded(values: Iterable[float | None], share: float = 0.08) -> tuple[float, float]:
     """A range around these numbers that is never empty."""
-    known = [number for number in numbers if number is not None and math.isfinite(number)] or [0.0]
+    known = [number for number in values if number is not None and math.isfinite(number)] or [0.0]
     low, high = min(known), max(known)
     margin = share * high - share * low if low < high else abs(low) / 10 or 1.0
     return low - margin, high + margin
 
 
-def number_axis(title: str | None, domain: tuple[float, float], **more: Any) -> alt.Axis:
+def numbers(channel: Any, domain: tuple[float, float], title: str | None = None, **axis: Any) -> Any:
+    """`alt.X` or `alt.Y` over exactly this domain. It reads the field `x` or `y`."""
     size = max(map(abs, domain))
     digits = 3 + min(12, int(math.log10(size / (domain[1] - domain[0] or size or 1) + 1)))
-    options: dict[str, Any] = {"tickCount": 5} | ({} if 1e-4 < size < 1e7 else {"format": f".{digits}~g"})
-    return alt.Axis(title=title, **options | more)
+    usual: dict[str, Any] = {"tickCount": 5} | ({} if 1e-4 < size < 1e7 else {"format": f".{digits}~g"})
+    scale = alt.Scale(domain=list(domain), nice=False, zero=False)
+    return channel("x:Q" if channel is alt.X else "y:Q", scale=scale).axis(title=title, **usual | axis)
+
+
+def colours(series: Mapping[str, str], symbol: str, field: str = "series", **legend: Any) -> alt.Color:
+    """The colour of each name that the field takes, with a legend."""
+    colour = alt.Color(f"{field}:N").scale(domain=list(series), range=list(series.values()))
+    if len(series) == 1 and not legend:  # the title names it
+        return colour.legend(None)
+    return colour.legend(title=None, symbolType=symbol, symbolOpacity=1, **legend)
 
 
 def named_axis(title: str, names: Sequence[str], **more: Any) -> alt.Axis:
     """An axis over 0, 1, … that shows these names, which need not differ."""
     lookup = f"{json.dumps(list(names), ensure_ascii=False)}[datum.value]"
     return alt.Axis(title=title, labelExpr=lookup, ticks=False, domain=False, labelPadding=5, **more)
-
-
-def exact(domain: tuple[float, float]) -> alt.Scale:
-    return alt.Scale(domain=list(domain), nice=False, zero=False)

@@ -3,9 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from mclog.results.estimate import roles_line
-from mclog.results.page import Block, Grid, Result, figure
-from mclog.results.plain import NOT_IN_JSON
+from mclog.results.page import NOT_IN_JSON, Block, Grid, Result, extent, figure, footing
 from mclog.results.values import Note
 from mclog.stats.histogram import Bins
 from mclog.wording import counted, listed, shown
@@ -169,20 +167,22 @@ class TargetCheck:
     # Shares of the episodes, heaviest first, and of the weight that they hold.
     concentration: list[tuple[float, float]] = field(metadata=NOT_IN_JSON)
 
-    def weight_blocks(self, most: int) -> list[Block]:
+    def weight_sentence(self) -> str:
         if self.top_percent_share is None:
-            return [f"Every episode has weight 0 for {self.name}."]
+            return f"Every episode has weight 0 for {self.name}."
         zero = f", and {percent(self.zero_share)} have none" if self.zero_share else ""
-        sentence = (
+        return (
             f"For {self.name} the log counts as {counted(round(self.ess), 'episode')}, and the mean weight "
             f"is {figure(self.mean_weight)}. The heaviest 1% of episodes hold "
             f"{percent(self.top_percent_share)} of the weight{zero}."
         )
+
+    def heaviest_grid(self) -> Grid:
         rows = [
             [shown(e.episode), figure(e.weight), percent(e.share), f"{e.episode_return:.6g}", f"{e.steps:,}"]
-            for e in self.heaviest[:most]
+            for e in self.heaviest[:ROWS_SHOWN]
         ]
-        return [sentence, Grid(["heaviest episode", "weight", "share", "return", "steps"], rows, "<>>>>")]
+        return Grid(["heaviest episode", "weight", "share", "return", "steps"], rows, "<>>>>")
 
     def coverage_blocks(self, most: int) -> list[Block]:
         if self.coverage is None:
@@ -221,12 +221,12 @@ class Check(Result):
     def blocks(self) -> list[Block]:
         heading = self.log
         if self.episodes is not None and self.steps is not None:
-            heading += f": {counted(self.episodes, 'episode')}, {counted(self.steps, 'step')}"
+            heading += f": {extent(self.episodes, self.steps)}"
         blocks: list[Block] = [heading, self.conclusion()]
         blocks += [f"{number}. {problem.message}" for number, problem in enumerate(self.problems, 1)]
         blocks.append("\n".join(self.facts()))
         for target in self.targets:
-            blocks += [*target.weight_blocks(ROWS_SHOWN), *target.coverage_blocks(ROWS_SHOWN)]
-        footing = [f"Note: {note.message}" for note in self.notes]
-        blocks.append("\n".join(footing + ([roles_line(self.columns)] if self.columns else [])))
+            blocks += [target.weight_sentence(), target.heaviest_grid() if target.top_percent_share else ""]
+            blocks += target.coverage_blocks(ROWS_SHOWN)
+        blocks.append(footing(self.notes, self.columns))
         return [block for block in blocks if block]

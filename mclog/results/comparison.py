@@ -1,15 +1,18 @@
 """What `compare` returns."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 import polars as pl
 
+from mclog.results.estimate import LOGGING_POLICY as LOGGING_POLICY
 from mclog.results.estimate import Evaluated, resolution_of, risk_grid, spelled, value_cells
 from mclog.results.page import Block, Grid, figure
 from mclog.results.values import PolicyValue, TargetValue, Value
 from mclog.wording import counted
 
-LOGGING_POLICY = "logging policy"
+_DIFFERENCE = "difference", "difference_ci_low", "difference_ci_high"
+_NUMBERS = dict.fromkeys(("value", "ci_low", "ci_high", *_DIFFERENCE, "ess", "mean_weight"), pl.Float64)
+_RANKING = pl.Schema({"rank": pl.Int64, "name": pl.String, **_NUMBERS, "verdict": pl.String})
 
 
 @dataclass(frozen=True)
@@ -44,21 +47,11 @@ class Comparison(Evaluated):
         """A row for each policy, best first."""
         rows = []
         for rank, (name, value) in enumerate(self.ranked(), 1):
-            row = [None if value.value is None else rank, name, value.value, value.ci_low, value.ci_high]
+            row = vars(value) | {"rank": None if value.value is None else rank, "name": name}
             if isinstance(value, Candidate):
-                paired = value.difference
-                row += [
-                    paired.value,
-                    paired.ci_low,
-                    paired.ci_high,
-                    value.ess,
-                    value.mean_weight,
-                    value.verdict,
-                ]
-            rows.append(row + [None] * (11 - len(row)))
-        numbers = "value ci_low ci_high difference difference_ci_low difference_ci_high ess mean_weight"
-        schema = {"rank": pl.Int64, "name": pl.String, **dict.fromkeys(numbers.split(), pl.Float64)}
-        return pl.DataFrame(rows, pl.Schema({**schema, "verdict": pl.String}), orient="row")
+                row |= zip(_DIFFERENCE, astuple(value.difference), strict=True)
+            rows.append([row.get(column) for column in _RANKING])
+        return pl.DataFrame(rows, _RANKING, orient="row")
 
     def conclusion(self) -> str:
         if self.winner == LOGGING_POLICY:
@@ -71,6 +64,16 @@ class Comparison(Evaluated):
             return "The log supports no winner: no target is shown to be better than the logging policy."
         return f"The log supports no single winner. Better than the logging policy: {', '.join(better)}."
 
+    def lead(self) -> str:
+        """Of two targets, such as the arms of an A/B test, how far the best is ahead of the other."""
+        first, *rest = self.targets
+        if len(rest) != 1 or first.rank != 1 or not rest[0].shortfall or rest[0].shortfall.value is None:
+            return ""
+        gap = -rest[0].shortfall
+        value, interval = value_cells(gap, resolution_of([self.behavior, gap]), "+")
+        level = f"{100 * self.paired_level:g}% interval"
+        return f" {first.name} minus {rest[0].name} is {value} ({level}: {interval})."
+
     def blocks(self) -> list[Block]:
         return [self.heading(), *self.answer(), *self.segment_blocks(), self.footing()]
 
@@ -79,15 +82,12 @@ class Comparison(Evaluated):
         resolution = resolution_of([self.behavior, *self.targets])
         rows = []
         for rank, (name, value) in enumerate(self.ranked(), 1):
-            rows.append(["–" if value.value is None else str(rank), name, *value_cells(value, resolution)])
+            own = ["–" if value.value is None else str(rank), name, *value_cells(value, resolution)]
+            paired = [""] * 4
             if isinstance(value, Candidate):
-                rows[-1] += [
-                    *value_cells(value.difference, resolution, "+"),
-                    figure(value.ess, 10),
-                    value.verdict,
-                ]
-            else:
-                rows[-1] += [""] * 4
+                gain = value_cells(value.difference, resolution, "+")
+                paired = [*gain, figure(value.ess, 10), value.verdict]
+            rows.append(own + paired)
         header = ["", "", "value", self.interval_name, "difference", "joint interval", "ess", "verdict"]
         joint = (
             f"Differences are from the logging policy. Their intervals allow for "
@@ -105,5 +105,5 @@ class Comparison(Evaluated):
             ]
             names = [target.name for target in self.targets]
             more = [Grid(["estimator", *names], cells, "<" + ">" * len(names))]
-        verdict = f"{self.conclusion()}\n{joint}"
+        verdict = f"{self.conclusion()}{self.lead()}\n{joint}"
         return [Grid(header, rows, "><><><><"), verdict, *more, *risk_grid(self.ranked()), *self.decision()]

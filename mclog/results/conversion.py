@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from mclog.results.page import Block, Result
+from mclog.results.page import Block, Result, extent, roles_line
 from mclog.results.values import Note
-from mclog.wording import counted, listed
+from mclog.wording import listed
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -26,14 +26,12 @@ class Conversion(Result):
     notes: list[Note]
 
     def blocks(self) -> list[Block]:
-        counts = f"{counted(self.episodes, 'episode')}, {counted(self.steps, 'step')}"
-        roles = (role if role == name else f"{role} = {name}" for role, name in self.columns.items())
-        lines = [f"Columns: {', '.join(roles)}."]
+        lines = [f"{roles_line(self.columns)}."]
         if self.kept:
             kept = (name if name == new else f"{name} as {new}" for name, new in self.kept.items())
             lines.append(f"Also kept: {listed(kept)}.")
         return [
-            f"{self.output}: {counts}, from {self.log}",
+            f"{self.output}: {extent(self.episodes, self.steps)}, from {self.log}",
             "\n".join(lines),
             *(note.message for note in self.notes),
             f"Next: {self.command}",

@@ -1,16 +1,16 @@
 """What `estimate` returns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import polars as pl
 
-from mclog.results.page import Block, Grid, Result, figure, span
-from mclog.results.plain import NOT_IN_JSON, plain
+from mclog.results.page import NOT_IN_JSON, Block, Grid, Result, extent, figure, footing, plain, span
 from mclog.results.values import Note, Outcome, PolicyValue, RewardValues, TargetValue, Value
 from mclog.wording import counted, shown
 
+LOGGING_POLICY = "logging policy"
 STATES_SHOWN, SEGMENTS_SHOWN = 6, 20
 ESTIMATOR_NAMES = {
     "weighted": "weighted IS",
@@ -40,17 +40,12 @@ class Evaluated(Result):
     segments: pl.DataFrame | None = field(metadata=NOT_IN_JSON)
 
     def heading(self) -> str:
-        size = f"{counted(self.episodes, 'episode')}, {counted(self.steps, 'step')}"
-        return f"{self.log}: {size}, γ = {self.gamma:g}"
+        return f"{self.log}: {extent(self.episodes, self.steps)}, γ = {self.gamma:g}"
 
     @property
     def interval_name(self) -> str:
         """Of the policies' values."""
-        return (
-            self.table_interval_name
-            if self.interval == "default"
-            else f"{100 * self.level:g}% {self.interval}"
-        )
+        return f"{100 * self.level:g}% {'interval' if self.interval == 'default' else self.interval}"
 
     @property
     def table_interval_name(self) -> str:
@@ -78,11 +73,9 @@ class Evaluated(Result):
         lines = [f"Passed: every requirement is met by {', '.join(passing)}."] if passing else []
         for outcome in failed:
             whose = f" of {outcome.target}" if len(names) > 1 else ""
-            reach = (
-                "there is no such bound on it"
-                if outcome.bound is None
-                else f"its interval reaches {outcome.bound:.4g}"
-            )
+            reach = "there is no such bound on it"
+            if outcome.bound is not None:
+                reach = f"its interval reaches {outcome.bound:.4g}"
             lines.append(
                 f"Failed: the difference{whose} in {outcome.reward} must be {outcome.side} "
                 f"{outcome.threshold:.4g}, but {reach}."
@@ -93,44 +86,38 @@ class Evaluated(Result):
         """The largest segments."""
         if (segments := self.segments) is None:
             return []
-        keys, paired = segments.columns[: segments.columns.index("episodes")], "verdict" in segments
-        rows = (
-            segments["episodes"]
-            .to_frame()
-            .with_row_index()
-            .sort("episodes", descending=True, maintain_order=True)
-        )
-        largest, cells = segments[rows["index"].head(SEGMENTS_SHOWN).sort()], []
-        for row in largest.to_dicts():
-            value = Value(row["value"], row["ci_low"], row["ci_high"])
-            resolution = resolution_of([value])
-            cells.append(
-                [
-                    *(shown(row[key], 40) for key in keys),
-                    f"{row['episodes']:,}",
-                    *value_cells(value, resolution),
-                ]
-            )
+        keys, cells = segments.columns[: segments.columns.index("episodes")], []
+        header, align = [*keys, "episodes", "value", self.table_interval_name], "<" * len(keys) + ">><"
+        if paired := "verdict" in segments:
+            header += [LOGGING_POLICY, "difference", "joint interval", "verdict"]
+            align += ">><<"
+        for row in _largest(segments, "episodes", SEGMENTS_SHOWN).to_dicts():
+            resolution = resolution_of([_value(row)])
+            cells.append(_row_cells(row, keys, "episodes", resolution))
             if paired:
-                cells[-1] += [
-                    figure(row["behavior"], resolution),
-                    figure(row["difference"], resolution, "+"),
-                    row["verdict"],
-                ]
-        header = [*keys, "episodes", "value", self.table_interval_name]
-        header += ["logging policy", "difference", "verdict"] if paired else []
-        more = (
-            f", the {largest.height} largest of {segments.height:,}"
-            if segments.height > largest.height
-            else ""
-        )
-        return [
-            f"By {', '.join(keys)}{more}:",
-            Grid(header, cells, ("<" * len(keys) + ">><>><")[: len(header)]),
-        ]
+                gain = Value(row["difference"], row["difference_ci_low"], row["difference_ci_high"])
+                logged = figure(row["behavior"], resolution)
+                cells[-1] += [logged, *value_cells(gain, resolution, "+"), row["verdict"]]
+        more = f", the {len(cells)} largest of {segments.height:,}" if segments.height > len(cells) else ""
+        return [f"By {', '.join(keys)}{more}:", Grid(header, cells, align)]
 
     def footing(self) -> str:
-        return "\n".join([*(f"Note: {note.message}" for note in self.notes), roles_line(self.columns)])
+        return footing(self.notes, self.columns)
+
+
+def _largest(table: pl.DataFrame, count: str, most: int) -> pl.DataFrame:
+    """The rows with the highest `count`, in the table's order. Of equals, the first are kept."""
+    places = pl.int_range(pl.len())
+    return table[table.select(places.top_k_by([pl.col(count), -places], most).sort()).to_series()]
+
+
+def _value(row: Mapping[str, Any]) -> Value:
+    return Value(row["value"], row["ci_low"], row["ci_high"])
+
+
+def _row_cells(row: Mapping[str, Any], keys: list[str], count: str, resolution: float | None) -> list[str]:
+    """How the row of a state or a segment begins."""
+    return [*(shown(row[key], 40) for key in keys), f"{row[count]:,}", *value_cells(_value(row), resolution)]
 
 
 def _reward_grid(rewards: Mapping[str, RewardValues], interval: str) -> Grid:
@@ -143,18 +130,13 @@ def _reward_grid(rewards: Mapping[str, RewardValues], interval: str) -> Grid:
             difference = value_cells(target.difference, resolution, "+")
             rows.append([shown(reward) + (name and f", {name}"), *own, *difference, ways[target.verdict]])
     if rows:
-        return Grid(["reward", "logging policy", "target", "difference", interval, ""], rows, "<>>><<")
+        paired = "joint interval" if len(rows) > len(rewards) else interval
+        return Grid(["reward", LOGGING_POLICY, "target", "difference", paired, ""], rows, "<>>><<")
     rows = [
         [shown(reward), *value_cells(v.behavior, resolution_of([v.behavior]))]
         for reward, v in rewards.items()
     ]
     return Grid(["reward", "value", interval], rows, "<><")
-
-
-def roles_line(columns: Mapping[str, str]) -> str:
-    return "Columns: " + ", ".join(
-        name if name == role else f"{role} = {name}" for role, name in columns.items()
-    )
 
 
 def resolution_of(values: Sequence[Value]) -> float | None:
@@ -181,27 +163,29 @@ def risk_grid(policies: Sequence[tuple[str, PolicyValue]]) -> list[Block]:
     return [Grid(["return", *rows[0]], cells, "<" + ">" * len(rows[0]))] if rows[0] else []
 
 
-def verdict_sentence(target: TargetValue, subject: str = "target", notes: Sequence[Note] = ()) -> str:
+def verdict_sentence(target: TargetValue, subject: str = "target") -> str:
     if target.value is None:
-        known = f" It is {target.verdict} than the logging policy." * (target.verdict != "inconclusive")
-        return f"The log cannot tell what the {subject} is worth.{known}"
-    worth = f"The log counts as {counted(round(target.ess), 'episode')} for it."
-    # A model fitted to features gives only the value, and not the verdict.
-    if target.estimator == "model" and all(note.code != "model_fitted" for note in notes):
-        worth = "That takes the state to be Markov, which the log does not contradict."
-    if target.episodes_needed is not None:
-        worth = (
-            f"To show the difference asked for takes {counted(target.episodes_needed, 'episode')}. {worth}"
-        )
+        return f"The log cannot tell what the {subject} is worth."
     if target.verdict == "inconclusive":
-        if target.detectable:
-            worth = (
-                f"It could have shown a difference of {figure(target.detectable, target.detectable)}. {worth}"
-            )
-        return (
-            f"The log does not show whether the {subject} is better or worse than the logging policy. {worth}"
-        )
-    return f"The {subject} is {target.verdict} than the logging policy. {worth}"
+        return f"The log does not show whether the {subject} is better or worse than the logging policy."
+    return f"The {subject} is {target.verdict} than the logging policy."
+
+
+def _qualifications(target: TargetValue, notes: Sequence[Note]) -> Iterator[str]:
+    """The sentences that follow the verdict."""
+    if target.value is None:
+        if target.verdict != "inconclusive":
+            yield f"It is {target.verdict} than the logging policy."
+        return
+    if target.verdict == "inconclusive" and target.detectable:
+        yield f"It could have shown a difference of {figure(target.detectable, target.detectable)}."
+    if target.episodes_needed is not None:
+        yield f"To show the difference asked for takes {counted(target.episodes_needed, 'episode')}."
+    # Importance sampling gives the verdict where a model is untested, or fitted to features.
+    if target.estimator == "model" and not {"model_untested", "model_fitted"} & {n.code for n in notes}:
+        yield "That takes the state to be Markov, which the log does not contradict."
+    else:
+        yield f"The log counts as {counted(round(target.ess), 'episode')} for it."
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -220,64 +204,52 @@ class Estimate(Evaluated):
             blocks += self._states(self.states)
         return [*blocks, self.footing()]
 
+    def policies(self, name: str = "target policy") -> list[tuple[str, PolicyValue]]:
+        """The logging policy, and the target under this name."""
+        return [(LOGGING_POLICY, self.behavior), *([(name, self.target)] if self.target else [])]
+
+    def resolution(self) -> float | None:
+        return resolution_of([self.behavior, *([self.target, self.target.difference] if self.target else [])])
+
     def answer(self, name: str = "target policy", subject: str = "target") -> list[Block]:
         """The values, and the verdict."""
-        target = self.target
-        resolution = resolution_of([self.behavior, *([target, target.difference] if target else [])])
-        header, rows = (
-            ["", "value", self.interval_name, ""],
-            [["logging policy", *value_cells(self.behavior, resolution), ""]],
-        )
-        if target is None:
-            return [
-                Grid(header, rows, "<><<"),
-                *risk_grid([("logging policy", self.behavior)]),
-                *self.decision(),
+        resolution = self.resolution()
+        rows = [[LOGGING_POLICY, *value_cells(self.behavior, resolution), ""]]
+        verdict: list[Block] = []
+        if target := self.target:
+            sentences = [verdict_sentence(target, subject), *_qualifications(target, self.notes)]
+            verdict.append(f"{' '.join(sentences)} Mean weight: {figure(target.mean_weight)}.")
+            others = [
+                [spelled(estimator), figure(value, resolution)]
+                for estimator, value in target.estimates.items()
+                if estimator != target.estimator
             ]
-        others = [
-            [spelled(estimator), figure(value, resolution)]
-            for estimator, value in target.estimates.items()
-            if estimator != target.estimator
-        ]
-        listed = len(others) > 3
-        aside = "" if listed else f" ({', '.join(map(' '.join, others))})"
-        rows.append([name, *value_cells(target, resolution), spelled(target.estimator) + aside])
-        rows.append(["difference", *value_cells(target.difference, resolution, "+"), ""])
-        sentence = (
-            f"{verdict_sentence(target, subject, self.notes)} Mean weight: {figure(target.mean_weight)}."
-        )
-        more = [Grid(["other estimators", "value"], others, "<>")] if listed else []
-        risks = risk_grid([("logging policy", self.behavior), (name, target)])
-        return [Grid(header, rows, "<><<"), sentence, *more, *risks, *self.decision()]
+            method = spelled(target.estimator)
+            if len(others) > 3:
+                verdict.append(Grid(["other estimators", "value"], others, "<>"))
+            else:
+                method += f" ({', '.join(map(' '.join, others))})"
+            rows.append([name, *value_cells(target, resolution), method])
+            rows.append(["difference", *value_cells(target.difference, resolution, "+"), ""])
+        values = Grid(["", "value", self.interval_name, ""], rows, "<><<")
+        return [values, *verdict, *risk_grid(self.policies(name)), *self.decision()]
 
     def _states(self, states: pl.DataFrame) -> list[Block]:
         keys = states.columns[: states.columns.index("value")]
-        extra = ["greedy_action"] if "greedy_action" in states else []
-        most = states.top_k(STATES_SHOWN, by=[pl.col("visits"), -pl.int_range(pl.len())])
-        rows = most.sort(["visits", *keys], descending=[True, *[False] * len(keys)]).to_dicts()
-        values = [Value(row["value"], row["ci_low"], row["ci_high"]) for row in rows]
-        resolution = resolution_of(values)
-        cells = [
-            [
-                *(shown(row[key], 40) for key in keys),
-                f"{row['visits']:,}",
-                *value_cells(value, resolution),
-                *(_greedy_cell(row) for _ in extra),
-            ]
-            for row, value in zip(rows, values, strict=True)
-        ]
-        policy = "target" if self.target else "logging policy"
-        title = (
-            f"The most visited of {counted(states.height, 'state')}, with their values under the {policy}:"
-        )
-        header = [*keys, "visits", "value", self.table_interval_name, *extra]
-        return [title, Grid(header, cells, "<" * len(keys) + ">><" + "<" * len(extra))]
+        rows = sorted(_largest(states, "visits", STATES_SHOWN).to_dicts(), key=lambda row: -row["visits"])
+        resolution = resolution_of([_value(row) for row in rows])
+        cells = [_row_cells(row, keys, "visits", resolution) for row in rows]
+        header, align = [*keys, "visits", "value", self.table_interval_name], "<" * len(keys) + ">><"
+        if "greedy_action" in states:
+            header, align = [*header, "greedy_action"], align + "<"
+            for line, row in zip(cells, rows, strict=True):
+                line.append(greedy_cell(row["greedy_action"], row["greedy_note"]))
+        title = f"The most visited of {counted(states.height, 'state')}, with their values under the "
+        return [f"{title}{'target' if self.target else LOGGING_POLICY}:", Grid(header, cells, align)]
 
 
-def _greedy_cell(row: Mapping[str, Any]) -> str:
-    if row["greedy_action"] is None:
-        return "–"
-    return shown(row["greedy_action"], 30) + (f" ({row['greedy_note']})" if row["greedy_note"] else "")
+def greedy_cell(action: object, note: str | None) -> str:
+    return "–" if action is None else shown(action, 30) + (f" ({note})" if note else "")
 
 
 def spelled(estimator: str) -> str:

@@ -5,9 +5,8 @@ from typing import Any
 
 import polars as pl
 
-from mclog.results.estimate import Estimate, roles_line
-from mclog.results.page import Block, Grid, Result, figure
-from mclog.results.plain import NOT_IN_JSON, plain
+from mclog.results.estimate import Estimate
+from mclog.results.page import NOT_IN_JSON, Block, Grid, Result, figure, footing, plain
 from mclog.results.values import Note
 from mclog.wording import counted, shown
 
@@ -60,21 +59,15 @@ class Improvement(Result):
         if self.kept_states:
             size += f", with the logging policy kept in {self.kept_states:,} for lack of evidence"
         written = f"Wrote {self.output}: {size}." if self.output else f"The policy has {size}."
-        footing = [written, *(f"Note: {note.message}" for note in notes), roles_line(self.columns)]
-        return [*blocks, *self._changes(), "\n".join(footing)]
+        return [*blocks, *self._changes(), f"{written}\n{footing(notes, self.columns)}"]
 
     def _changes(self) -> list[Block]:
         if self.changes.is_empty():
             return []
-        keys = self.changes.columns[:-3]
+        keys, width = self.changes.columns[:-3], 200 if self.method == "rules" else 40
         rows = [
-            [
-                *(shown(label, 200 if self.method == "rules" else 40) for label in labels),
-                figure(margin, sign="+"),
-                f"{share:.0%}",
-                f"{visits:,}",
-            ]
-            for *labels, margin, share, visits in self.changes.head(CHANGES_SHOWN).rows()
+            [*(shown(label, width) for label in labels), figure(margin, sign="+"), f"{share:.0%}", f"{n:,}"]
+            for *labels, margin, share, n in self.changes.head(CHANGES_SHOWN).rows()
         ]
         title = (
             "Where the change matters most (a margin is the least gain a visit that the evidence supports):"

@@ -1,16 +1,20 @@
-"""What a result says, apart from where it is shown: a terminal, a `repr` or a notebook."""
+"""What a result says, apart from where it is shown: a terminal, a notebook or JSON."""
 
 import html
 import math
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+import textwrap
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, is_dataclass
 from importlib import import_module
 from typing import Any
 
 from mclog.errors import import_extra
-from mclog.results.plain import plain
-from mclog.wording import printable
+from mclog.results.values import Note
+from mclog.wording import counted, printable
+
+# Field metadata for what `to_dict` leaves out: tables, and what serves only the display.
+NOT_IN_JSON = {"json": False}
 
 
 @dataclass(frozen=True)
@@ -70,26 +74,13 @@ class Result:
         return charts_module("plotting").plot(self, output, chart)
 
     def text(self, width: int = 100) -> str:
-        import textwrap
-
-        def lines(block: Block) -> list[str]:
-            if isinstance(block, Grid):
-                return block.lines(width)
-            return [
-                line
-                for paragraph in block.split("\n")
-                for line in textwrap.wrap(
-                    printable(paragraph), width, break_long_words=False, break_on_hyphens=False
-                )
-            ]
-
-        return "\n\n".join("\n".join(lines(block)) for block in self.blocks())
+        return "\n\n".join("\n".join(_lines(block, width)) for block in self.blocks())
 
     def __repr__(self) -> str:
         return self.text()
 
     def _repr_html_(self) -> str:
-        return "".join(map(block_html, self.blocks()))
+        return "".join(map(_html, self.blocks()))
 
 
 def charts_module(name: str) -> Any:
@@ -99,7 +90,29 @@ def charts_module(name: str) -> Any:
     return import_module(f"mclog.charts.{name}")
 
 
-def block_html(block: Block) -> str:
+def plain(value: Any) -> Any:
+    """Nested dicts, lists and scalars. A number beyond the range of a float is None."""
+    if is_dataclass(value):
+        return {f.name: plain(getattr(value, f.name)) for f in fields(value) if f.metadata.get("json", True)}
+    if isinstance(value, dict):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else None
+    if isinstance(value, bytes):
+        return value.hex()
+    return value if value is None or isinstance(value, int | str) else str(value)
+
+
+def _lines(block: Block, width: int) -> list[str]:
+    if isinstance(block, Grid):
+        return block.lines(width)
+    wrapper = textwrap.TextWrapper(width, break_long_words=False, break_on_hyphens=False)
+    return [line for paragraph in block.split("\n") for line in wrapper.wrap(printable(paragraph))]
+
+
+def _html(block: Block) -> str:
     if isinstance(block, Grid):
         return block.html()
     return "".join(f"<p>{html.escape(printable(paragraph))}</p>" for paragraph in block.split("\n"))
@@ -113,11 +126,26 @@ def figure(value: float | None, resolution: float | None = None, sign: str = "")
     decimals = max(0, -math.floor(math.log10(step)))
     if decimals > 10 or abs(value) >= 1e15:
         return f"{value:{sign}.4g}"
-    return f"{value:{sign},.{decimals}f}"
+    return f"{value:{sign or 'z'},.{decimals}f}"  # z: no -0
 
 
 def span(low: float | None, high: float | None, resolution: float | None = None) -> str:
-    """An interval, either end of which may be open."""
+    """An interval, either end of which may be open. An end keeps its sign, on which a verdict may turn."""
     if low is None and high is None:
         return "unknown"
-    return " … ".join("open" if end is None else figure(end, resolution) for end in (low, high))
+    return " … ".join("open" if end is None else figure(end, resolution, "-") for end in (low, high))
+
+
+def extent(episodes: int, steps: int) -> str:
+    return f"{counted(episodes, 'episode')}, {counted(steps, 'step')}"
+
+
+def roles_line(columns: Mapping[str, str]) -> str:
+    roles = (name if name == role else f"{role} = {name}" for role, name in columns.items())
+    return f"Columns: {', '.join(roles)}"
+
+
+def footing(notes: Sequence[Note], columns: Mapping[str, str]) -> str:
+    """The last paragraph of a result."""
+    lines = [f"Note: {note.message}" for note in notes]
+    return "\n".join([*lines, roles_line(columns)] if columns else lines)

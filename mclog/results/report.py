@@ -1,15 +1,14 @@
 """What `report` returns."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import polars as pl
 
 from mclog.results.check import Check
 from mclog.results.comparison import Comparison
-from mclog.results.estimate import Estimate, resolution_of, verdict_sentence
-from mclog.results.page import Block, Grid, Result, figure, span
-from mclog.results.plain import NOT_IN_JSON
+from mclog.results.estimate import Estimate, resolution_of, spelled, value_cells, verdict_sentence
+from mclog.results.page import Block, Grid, Result, figure, plain
 from mclog.results.values import Note
 from mclog.wording import shown
 
@@ -36,10 +35,10 @@ class Report(Result):
     check: Check
     provenance: Provenance
     output: str | None
-    settling: pl.DataFrame = field(metadata=NOT_IN_JSON)
-    returns: pl.DataFrame = field(metadata=NOT_IN_JSON)
+    settling: pl.DataFrame
+    returns: pl.DataFrame
     # For each of `check.targets`, the episodes whose absence would change its value most.
-    influential: list[pl.DataFrame] = field(metadata=NOT_IN_JSON)
+    influential: list[pl.DataFrame]
 
     @property
     def passed(self) -> bool | None:
@@ -51,7 +50,7 @@ class Report(Result):
             for episode, total, weight, change in self.influential[place].rows()
         ]
         grid = Grid(["episode", "return", "weight", "change without it"], rows, "<>>>")
-        return ["The episodes that move the value most:", grid] if rows else []
+        return ["The episodes that move the weighted estimate most:", grid] if rows else []
 
     @property
     def evaluated(self) -> Estimate | Comparison:
@@ -67,11 +66,10 @@ class Report(Result):
         if self.comparison:
             return self.comparison.conclusion()
         if self.estimate.target is None:
-            value = self.estimate.behavior
             doubt = "" if self.check.trusted else ", but its logged probabilities cannot be trusted"
-            worth = figure(value.value, resolution_of([value]))
+            worth = figure(self.estimate.behavior.value, self.estimate.resolution())
             return f"The logging policy is worth {worth} an episode{doubt}."
-        return verdict_sentence(self.estimate.target).split(". ")[0].removesuffix(".") + "."
+        return verdict_sentence(self.estimate.target)
 
     def grounds(self) -> str:
         """The figures behind the verdict."""
@@ -81,30 +79,36 @@ class Report(Result):
         if self.comparison:
             name, best = self.comparison.ranked()[0]
             resolution = resolution_of([best, estimate.behavior])
-            against = (
-                ""
-                if best is self.comparison.behavior
-                else f", against {figure(estimate.behavior.value, resolution)} for the logging policy"
-            )
-            return f"The highest estimate is {figure(best.value, resolution)} an episode ({name}){against}."
+            highest = f"The highest estimate is {figure(best.value, resolution)} an episode ({name})"
+            if best is not self.comparison.behavior:
+                highest += f", against {figure(estimate.behavior.value, resolution)} for the logging policy"
+            return f"{highest}.{self.comparison.lead()}"
+        resolution = estimate.resolution()
+        logged, interval = value_cells(estimate.behavior, resolution)
         if target is None:
-            value = estimate.behavior
-            interval = span(value.ci_low, value.ci_high, resolution_of([value]))
             return f"Its {estimate.interval_name} is {interval}. To weigh another policy, use --target."
-        name, gain = self.check.targets[0].name, target.difference
+        name = self.check.targets[0].name
         if target.value is None:
             return f"The log holds {'too little' if target.ess else 'nothing'} of what {name} would do."
-        resolution = resolution_of([estimate.behavior, target, gain])
+        gain, interval = value_cells(target.difference, resolution, "+")
         return (
-            f"{name} earns about {figure(target.value, resolution)} an episode, against "
-            f"{figure(estimate.behavior.value, resolution)} for the logging policy. The difference is "
-            f"{figure(gain.value, resolution, '+')} ({estimate.interval_name}: "
-            f"{span(gain.ci_low, gain.ci_high, resolution)})."
+            f"{name} earns about {figure(target.value, resolution)} an episode, against {logged} for the "
+            f"logging policy. The difference is {gain} ({estimate.interval_name}: {interval})."
         )
+
+    def other_estimator(self) -> str | None:
+        """The headline estimator, unless it is weighted IS, on which the charts of episodes rest."""
+        target = self.estimate.target
+        return spelled(target.estimator) if target and target.estimator != "weighted" else None
+
+    def headline(self, place: int) -> float | None:
+        """The value of one of `check.targets`."""
+        name = self.check.targets[place].name
+        return dict(self.comparison.ranked() if self.comparison else self.estimate.policies(name))[name].value
 
     def cautions(self) -> list[Note]:
         """The notes that bear on the verdict, and have no section of their own."""
-        elsewhere = ("unlogged_actions", "tables_skipped", "impossible_probabilities")
+        elsewhere = ("unlogged_actions", "tables_skipped", "unit_tables", "impossible_probabilities")
         notes = dict.fromkeys([*self.evaluated.notes, *self.check.notes])
         if not self.check.trusted:  # advice on weights and intervals would mislead
             return [note for note in notes if note.code in ("held_out", "in_sample", "unfinished_episodes")]
@@ -117,10 +121,8 @@ class Report(Result):
         return [names.index(name) for name in ranked[:4]]
 
     def to_dict(self) -> dict[str, Any]:
-        own = {
-            key: value for key, value in super().to_dict().items() if key not in ("estimate", "comparison")
-        }
-        return self.evaluated.to_dict() | {"verdict": self.verdict} | own
+        own = {"check": self.check, "provenance": self.provenance, "output": self.output}
+        return self.evaluated.to_dict() | {"verdict": self.verdict} | plain(own)
 
     def blocks(self) -> list[Block]:
         blocks: list[Block] = [self.estimate.heading(), *self.evaluated.answer()]

@@ -4,8 +4,7 @@ from dataclasses import dataclass, field
 
 import polars as pl
 
-from mclog.results.page import Block, Result, figure
-from mclog.results.plain import NOT_IN_JSON
+from mclog.results.page import NOT_IN_JSON, Block, Result, extent, figure
 from mclog.wording import counted
 
 
@@ -36,8 +35,8 @@ class Simulation(Result):
     curve: pl.DataFrame | None = field(default=None, metadata=NOT_IN_JSON)
 
     def blocks(self) -> list[Block]:
-        heading = f"{self.env}: {counted(self.episodes, 'episode')}, {counted(self.steps, 'step')}"
-        heading += f", γ = {self.gamma:.12g}" + (f", ε = {self.epsilon:g}" if self.epsilon else "")
+        heading = f"{self.env}: {extent(self.episodes, self.steps)}, γ = {self.gamma:.12g}"
+        heading += f", ε = {self.epsilon:g}" if self.epsilon else ""
         error = self.standard_error
         spread = "" if error is None else f" (standard error {figure(error, error)})"
         lines = [

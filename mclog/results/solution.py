@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 import polars as pl
 
-from mclog.results.page import Block, Grid, Result, figure
-from mclog.results.plain import NOT_IN_JSON
+from mclog.results.estimate import greedy_cell
+from mclog.results.page import NOT_IN_JSON, Block, Grid, Result, figure
 from mclog.wording import counted, shown
 
 SHOWN_STATES = 10
@@ -45,7 +45,7 @@ class Solution(Result):
         if gap:
             answer += f"\nA policy that also watches the clock could earn {_exact(self.upper_bound)}."
         rows = [
-            [*map(shown, state), _exact(value), shown(action) + (f" ({note})" if note else "")]
+            [*map(shown, state), _exact(value), greedy_cell(action, note)]
             for *state, value, action, note in self.states.head(SHOWN_STATES).rows()
         ]
         table = Grid(self.states.columns[:-1], rows, "<" * (self.states.width - 3) + "><")

@@ -233,3 +233,32 @@ def test_a_learner_is_drawn_with_its_doubtful_states_marked():
 def test_a_policy_learned_on_bins_is_drawn():
     improved = mclog.improve(BLACKJACK, bins={"player_sum": [15, 18]})
     assert "Actions of the learned policy" in titles(improved)
+
+
+def test_the_curves_say_when_the_headline_is_another_estimator(blackjack, tmp_path):
+    page, targets = tmp_path / "page.html", ["uniform", STICK]
+    result = mclog.report(BLACKJACK, target=targets, estimator="model", tables=False, output=page)
+    assert "The headline estimator is model." in page.read_text()
+    for chart, target in zip(charts_of(result)["settling"], result.comparison.targets, strict=True):
+        assert chart.title["subtitle"] == f"{target.name}, with weighted IS's 95% interval"
+        assert chart.layer[-1].data["values"] == [{"y": target.value, "series": "headline"}]
+    assert "headline" not in charts_of(blackjack)["settling"][0].to_json(validate=False)
+
+
+def test_the_band_is_not_called_a_bound():
+    result = mclog.report(BLACKJACK, target=STICK, interval="bound", return_range=(-1, 1), tables=False)
+    assert charts_of(result)["settling"][0].title["subtitle"].endswith("with its 95% interval")
+
+
+def test_the_page_of_an_ab_test_with_returning_users(tmp_path):
+    rng = np.random.default_rng(0)
+    user = rng.integers(2000, size=5000)
+    revenue = (rng.random(5000) < 0.05 + 0.05 * (user % 2)) * rng.lognormal(size=5000)
+    log = pl.DataFrame({"user_id": user, "action": user % 2, "reward": revenue, "behavior_prob": 0.5})
+    page, arms = tmp_path / "page.html", ["always:0", "always:1"]
+    result = mclog.report(log, bandit=True, target=arms, output=page)
+    text, lift = page.read_text(), revenue[user % 2 == 1].mean() - revenue[user % 2 == 0].mean()
+    for place in (text, repr(result)):
+        assert f"always:1 minus always:0 is {lift:+.3f} (97.5% interval: " in " ".join(place.split())
+    assert "log scale" in text  # or the purchases would be too low to see
+    assert 'class="cautions"' not in text and "Each line is" not in text

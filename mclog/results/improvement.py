@@ -59,6 +59,11 @@ class Improvement(Result):
         if self.kept_states:
             size += f", with the logging policy kept in {self.kept_states:,} for lack of evidence"
         written = f"Wrote {self.output}: {size}." if self.output else f"The policy has {size}."
+        target = self.holdout.target if self.holdout else None
+        if target and target.verdict == "inconclusive" and self.kept_states < self.states:
+            written += (
+                " To see if it is better, log more, or try it on some episodes and estimate from those."
+            )
         return [*blocks, *self._changes(), f"{written}\n{footing(notes, self.columns)}"]
 
     def _changes(self) -> list[Block]:

@@ -29,3 +29,10 @@ def test_a_segment_shows_the_interval_behind_its_verdict():
     result = mclog.estimate(BLACKJACK, by="usable_ace")
     low, high, verdict = result.segments["difference_ci_low", "difference_ci_high", "verdict"].row(0)
     assert f"{low:.3f} … {high:.3f} {verdict}" in said(result)
+
+
+def test_an_unproven_policy_comes_with_a_next_step():
+    result = mclog.improve(BLACKJACK)
+    unproven = replace(result.holdout, target=replace(result.holdout.target, verdict="inconclusive"))
+    assert "log more" not in said(result) and "log more" in said(replace(result, holdout=unproven))
+    assert "log more" not in said(replace(result, holdout=unproven, kept_states=result.states))

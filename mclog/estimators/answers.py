@@ -4,19 +4,15 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from mclog.diagnostics import notes as stock
 from mclog.estimators.base import BEHAVIOR, ScoredLog
 from mclog.estimators.evaluate import Evaluation
-from mclog.estimators.importance_sampling import Auto
-from mclog.estimators.truncation import uncut_tables
-from mclog.estimators.value_tables import ValueTables, Visits
+from mclog.estimators.gate import outcomes, passed, sensitivity
+from mclog.estimators.weighted_tables import weighted_tables
 from mclog.log.codes import similar_labels
 from mclog.results.comparison import LOGGING_POLICY, Candidate, Comparison
 from mclog.results.estimate import Estimate
-from mclog.results.values import Note, Outcome, RewardValues, TargetValue, Value, finite
-from mclog.stats.intervals import detectable, doubt, growth_needed, sequential_level
+from mclog.results.values import Note, RewardValues, TargetValue, finite
 from mclog.stats.moments import effective_size, mean_weight, ordinary, weighted
 from mclog.stats.return_bounds import INFINITE_TAIL
 from mclog.wording import counted, listed
@@ -29,28 +25,23 @@ def estimate_result(evaluation: Evaluation, tables_wanted: bool | None) -> Estim
     """Of the first target."""
     log, sums = evaluation.log, evaluation.sums
     notes = list(_target_notes(evaluation, {0: "the target"})) if log.targets else []
-    tables, weighted_parts = None, []
+    tables, by_default = None, []
     if "visits" in sums:
-        tables = _weighted_tables(sums["visits"], log)
+        tables = weighted_tables(sums["visits"], log)
         if (own := evaluation.headline.tables(tables)) is None:
-            weighted_parts.append("the tables")
-        if log.extremes.longest_truncated and log.extremes.longest > 1 and evaluation.estimator != "model":
+            by_default.append("the tables")
+        from_model = own and not evaluation.headline.uses_weights
+        if log.extremes.longest_truncated and log.extremes.longest > 1 and not from_model:
             notes.append(stock.truncated_tables(log.sample.gamma))
         tables = (own or tables).without_intervals() if log.units or log.in_doubt(0) else own or tables
     if evaluation.plan.rare and tables_wanted is None:
         notes.append(stock.TABLES_SKIPPED[evaluation.plan.rare])
-    default = Auto().fit(evaluation.returns, log).chosen
-    weighted_parts += ["the segments"] * (
-        "segments" in sums and bool(log.targets) and evaluation.estimator != default
-    )
-    if weighted_parts:
-        notes.append(Note("weighted_tables", f"The default estimator gives {' and '.join(weighted_parts)}."))
-    if (interval := evaluation.settings.interval) in ("bound", "bootstrap") and (
-        tables or "segments" in sums
-    ):
-        message = (
-            f"--interval {interval} is for the policies' values, and not for the tables or the segments."
-        )
+    if "segments" in sums and log.targets and evaluation.estimator != evaluation.default:
+        by_default.append("the segments")
+    if by_default:
+        notes.append(Note("weighted_tables", f"The default estimator gives {' and '.join(by_default)}."))
+    if (kind := evaluation.settings.interval) in ("bound", "bootstrap") and (tables or "segments" in sums):
+        message = f"--interval {kind} is for the policies' values, and not for the tables or the segments."
         notes.append(Note("table_intervals", message))
     states, actions = tables.labelled() if tables else (None, None)
     return Estimate(
@@ -59,20 +50,6 @@ def estimate_result(evaluation: Evaluation, tables_wanted: bool | None) -> Estim
         states=states,
         actions=actions,
     )
-
-
-def _weighted_tables(visits: Visits, log: ScoredLog) -> ValueTables:
-    codes = log.sample.codes
-    here, later = np.zeros(codes.state_count), 0.0
-    if visits.off_policy and log.target_probs:
-        here = log.target_probs.unsupported(0, codes)
-        later = float(log.paired.unlogged(0)[0]) * (log.extremes.longest > 1)
-
-    def tabulate(visits: Visits) -> ValueTables:
-        return visits.tables(codes, log.bounds, log.single_look(log.level), here, later)
-
-    is_cut = log.extremes.truncated and log.extremes.longest > 1 and 0 < log.sample.gamma < 1
-    return uncut_tables(visits, tabulate, log) if is_cut else tabulate(visits)
 
 
 def comparison_result(evaluation: Evaluation) -> Comparison:
@@ -123,28 +100,8 @@ def _target(evaluation: Evaluation, target: int, paired_level: float) -> TargetV
         ess=float(effective_size(cells)[0]),
         mean_weight=finite(mean_weight(cells)[0]),
         estimates={name: finite(value) for name, value in (always | asked).items()},
-        **_sensitivity(evaluation, target, difference, paired_level),
+        **sensitivity(evaluation.log, target, difference, paired_level, evaluation.settings.detect),
     )
-
-
-def _sensitivity(evaluation: Evaluation, target: int, difference: Value, level: float) -> dict[str, Any]:
-    """The difference that this log could show, and the size of log that would show the one asked for."""
-    log, detect, needed = evaluation.log, evaluation.settings.detect, None
-    if not difference.width:
-        return {"detectable": None, "episodes_needed": None}
-    margin, now, episodes = difference.width / 2, log.single_look(level), log.extremes.episodes
-    error = float(np.fmin(log.paired.errors(target, BEHAVIOR).error[0], np.inf))
-    # No size of log shows what its unlogged actions earn.
-    unlogged = float(log.paired.unlogged(target)[0])
-    blind = unlogged and unlogged * float(doubt(log.paired.evidence(target), log.bounds).reach.mean())
-    is_asked = detect and not (log.sample.reward and not detect.relative)
-    if detect and is_asked and (wanted := abs(detect.given(evaluation.point(BEHAVIOR))) - blind) > 0:
-        # A small log's own error is uncertain, which costs power on average.
-        needed, wanted = episodes, wanted / (1 + max(log.paired.evidence(target).size[0], 1) ** -0.5)
-        for _ in range(4):  # a sequential level depends on the size of log
-            later = sequential_level(level, needed) if log.sequential else level
-            needed = math.ceil(episodes * growth_needed(wanted, max(margin - blind, 0), error, now, later))
-    return {"detectable": detectable(margin, error, now), "episodes_needed": needed}
 
 
 def _shared_fields(
@@ -157,10 +114,9 @@ def _shared_fields(
     rewards = {
         each.reward: _of_reward(each, paired_level, compared) for each in (evaluation, *evaluation.others)
     }
-    outcomes = list(_outcomes(evaluation, rewards))
-    failing = {outcome.target for outcome in outcomes if not outcome.passed}
-    segments = evaluation.sums.get("segments")
     log, settings, view = evaluation.log, evaluation.settings, evaluation.log.sample.view
+    judged = list(outcomes(settings.requirements, rewards, [choice.name for choice in evaluation.choices]))
+    segments = evaluation.sums.get("segments")
     return {
         "episodes": log.extremes.episodes,
         "steps": log.extremes.steps,
@@ -178,8 +134,8 @@ def _shared_fields(
         "columns": view.layout.columns_used(),
         "log": view.log.name,
         "rewards": rewards if evaluation.others else None,
-        "requirements": outcomes,
-        "passed": any(outcome.target not in failing for outcome in outcomes) if outcomes else None,
+        "requirements": judged,
+        "passed": passed(judged),
         "segments": segments.table(log, compared) if segments else None,
     }
 
@@ -188,14 +144,6 @@ def _of_reward(evaluation: Evaluation, paired_level: float, compared: Sequence[s
     targets = {name: _target(evaluation, number, paired_level) for number, name in enumerate(compared)}
     alone = _target(evaluation, 0, paired_level) if evaluation.log.targets and not compared else None
     return RewardValues(evaluation.value(BEHAVIOR), alone, targets or None)
-
-
-def _outcomes(evaluation: Evaluation, rewards: Mapping[str, RewardValues]) -> Iterator[Outcome]:
-    """A target must meet every requirement, so their number needs no allowance."""
-    for requirement in evaluation.settings.requirements:
-        values = rewards[reward := requirement.reward_among(list(rewards))]
-        for name, target in values.named(evaluation.choices[0].name):
-            yield requirement.outcome(name, reward, values.behavior.value or 0.0, target.difference)
 
 
 def _reward_notes(evaluation: Evaluation) -> Iterator[Note]:
@@ -207,13 +155,8 @@ def _reward_notes(evaluation: Evaluation) -> Iterator[Note]:
 
 
 def _log_notes(evaluation: Evaluation) -> Iterator[Note]:
-    log, settings, sums, census = (
-        evaluation.log,
-        evaluation.settings,
-        evaluation.sums,
-        evaluation.intake.census,
-    )
-    reading = log.sample.view.log.reading
+    log, settings, sums = evaluation.log, evaluation.settings, evaluation.sums
+    census, reading = evaluation.intake.census, log.sample.view.log.reading
     if names := ", ".join(evaluation.choices[target].name for target in evaluation.learned_here):
         if log.held_out:
             share = f"{log.extremes.episodes:,} of {counted(census.episodes, 'episode')}"
@@ -237,14 +180,12 @@ def _log_notes(evaluation: Evaluation) -> Iterator[Note]:
         yield Note("closing_rows", f"Rows that close an episode hold no decision, and are left out: {rows}.")
     if message := similar_labels(log.sample.codes):
         yield Note("similar_labels", message)
-    told = [
-        note for policy in (log.sample.behavior, *log.sample.targets) if policy and (note := policy.note())
-    ]
-    yield from (Note(*note) for note in told)
+    for policy in (log.sample.behavior, *log.sample.targets):
+        if policy and (note := policy.note()):
+            yield Note(*note)
     if log.sample.behavior and reading.get("estimate_behavior") and not log.sample.behavior.note():
         yield stock.ESTIMATED_BEHAVIOR
-    if "clipped" in sums:
-        yield from sums["clipped"].notes(log.names)
+    yield from evaluation.returns.notes(log)
     for problem in evaluation.problems if log.targets else ():
         yield Note("impossible_probabilities", f"{problem.message} So there is no interval and no verdict.")
     if log.targets:
@@ -268,11 +209,8 @@ def _log_notes(evaluation: Evaluation) -> Iterator[Note]:
 def _return_notes(evaluation: Evaluation) -> Iterator[Note]:
     """Why even the logging policy's interval is open or unknown."""
     log = evaluation.log
-    heavy = [
-        side
-        for side, shape in zip(("lower", "upper"), log.bounds.shapes, strict=True)
-        if shape >= INFINITE_TAIL
-    ]
+    shapes = zip(("lower", "upper"), log.bounds.shapes, strict=True)
+    heavy = [side for side, shape in shapes if shape >= INFINITE_TAIL]
     if evaluation.value(BEHAVIOR).width is None and log.units != 1:
         yield from map(stock.heavy_tail, heavy) if heavy else [stock.unknown_interval(log.extremes.episodes)]
 
@@ -291,11 +229,8 @@ def _target_notes(evaluation: Evaluation, names: Mapping[int, str]) -> Iterator[
         if evaluation.groundless(target) and support.size[0] and not refuted:
             groundless[name] = support
             continue
-        unlogged = (
-            list(log.target_probs.notes(target, log.sample.codes, name, log.held_out))
-            if log.target_probs
-            else []
-        )
+        probs = log.target_probs
+        unlogged = list(probs.notes(target, log.sample.codes, name, log.held_out)) if probs else []
         if weighs:
             lacking = lacks_weight(log, target) and not unlogged
             yield from stock.weight_notes(support, name, lacking=lacking, refuted=refuted)

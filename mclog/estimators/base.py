@@ -2,17 +2,20 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any, Protocol, runtime_checkable
 
-from mclog.compiled import Floats
+import numpy as np
+
+from mclog.compiled import Floats, read_only
 from mclog.diagnostics.overlap import TargetProbs
 from mclog.estimators.value_tables import ValueTables
-from mclog.log.episodes import Accumulator
+from mclog.log.episodes import Accumulator, Episodes
 from mclog.log.sample import Sample
 from mclog.policies.fitted import FittedBehavior
 from mclog.results.values import Note
 from mclog.stats.intervals import sequential_level
-from mclog.stats.moments import WeightedMoments
+from mclog.stats.moments import WeightedMoments, weighted
 from mclog.stats.paired import BEHAVIOR as BEHAVIOR
 from mclog.stats.paired import Paired, Support
 from mclog.stats.return_bounds import ReturnBounds, RewardExtremes
@@ -48,6 +51,17 @@ class ScoredLog:
     @property
     def bounds(self) -> ReturnBounds:
         return self.paired.bounds
+
+    @property
+    def behavior_value(self) -> float:
+        return float(weighted(self.moments[BEHAVIOR])[0])
+
+    def default_interval(self, policy: int, level: float, minus: int | None = None) -> Ends:
+        """The interval that assumes nothing but true probabilities."""
+        if self.refuted & {policy, minus}:
+            return np.nan, np.nan
+        low, high = self.paired.interval(policy, level, minus)
+        return float(low[0]), float(high[0])
 
     def in_doubt(self, target: int) -> bool:
         """Whether its weights alone can give no interval: they are refuted, or their b was fitted."""
@@ -138,6 +152,36 @@ class Estimator(Protocol):
     def accumulator(self) -> Callable[[int], Accumulator]: ...
 
     def fit(self, sums: Any, log: ScoredLog) -> Fit: ...
+
+
+@dataclass(frozen=True)
+class BuiltIn:
+    """One of mclog's own estimators.
+
+    Another may take its place where states hardly repeat, or where the logging policy is fitted to the
+    features. The last two fields say where that one lives.
+    """
+
+    name: str
+    accumulator: Callable[[int], Accumulator]
+    fit: Callable[[Any, ScoredLog], Fit]
+    with_rare_states: str | None = None
+    with_fitted_behavior: str | None = None
+
+    @staticmethod
+    def at(place: str) -> "BuiltIn":
+        """The one that lives at `module.NAME`."""
+        module, name = place.split(".")
+        return getattr(import_module(f"mclog.estimators.{module}"), name)
+
+    def form(self, rare_states: bool, fitted_behavior: bool) -> "BuiltIn":
+        place = (rare_states and self.with_rare_states) or (fitted_behavior and self.with_fitted_behavior)
+        return self.at(place) if place else self
+
+
+def sample_weights(episodes: Episodes) -> Floats:
+    """How many episodes each stands for."""
+    return read_only(np.ones(len(episodes)) if episodes.sample_weight is None else episodes.sample_weight)
 
 
 class NoModel(Exception):

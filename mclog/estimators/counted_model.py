@@ -8,9 +8,9 @@ import numpy as np
 import polars as pl
 from scipy import sparse
 
-from mclog.compiled import Floats, Ints, kernel, read_only
+from mclog.compiled import Floats, Ints, kernel
 from mclog.errors import MclogError
-from mclog.estimators.base import NoModel, ScoredLog
+from mclog.estimators.base import NoModel, ScoredLog, sample_weights
 from mclog.log.batch import Batch
 from mclog.log.codes import CodedBatch, Recoding, StateActionIndex
 from mclog.log.episodes import Episodes
@@ -33,11 +33,6 @@ def _add_steps(sums: Floats, pairs: Ints, reward: Floats, offsets: Ints, weights
             sums[pairs[t], 1] += w * w
             sums[pairs[t], 2] += w * reward[t]
         sums[pairs[offsets[episode + 1] - 1], 3] += w
-
-
-def sample_weights(episodes: Episodes) -> Floats:
-    """How many episodes each stands for."""
-    return read_only(np.ones(len(episodes)) if episodes.sample_weight is None else episodes.sample_weight)
 
 
 class TransitionCounts:
@@ -163,31 +158,19 @@ class SortedIndex:
         return read
 
 
-@dataclass(frozen=True)
-class CountedModel:
-    """The model of the whole log, and each target's probabilities of its pairs."""
-
-    index: SortedIndex
-    mdp: TabularMDP
-    policies: list[TabularPolicy]
-
-    @classmethod
-    def of(cls, counts: TransitionCounts, log: ScoredLog) -> Self:
-        index = SortedIndex.of(log.sample.codes)
-        policies = [_tabular_policy(log, index, target) for target in log.targets]
-        return cls(index, counts.mdp(index, log.sample.gamma), policies)
-
-
-def _tabular_policy(log: ScoredLog, index: SortedIndex, number: int) -> TabularPolicy:
+def tabular_policies(log: ScoredLog, index: SortedIndex) -> list[TabularPolicy]:
+    """Each target's probabilities of the model's pairs."""
     assert log.target_probs is not None
-    codes, target, order, state = log.sample.codes, log.sample.targets[number], index.order, index.state
-    probs, varies, kept = log.target_probs.of(number, codes)
-    probs, varies, kept = probs[order], varies[order], kept[order]
-    if varies.any():
-        pair = shown(codes.pair_labels(order[varies][:1]).row(0, named=True))
-        raise NoModel(f"{target.name} depends on more than the state (first: {pair})")
-    if target.from_column:
-        # Where every action was logged, what a column's probabilities lack of 1 is rounding.
-        actions, totals = np.bincount(state)[state], np.bincount(state, probs)[state]
-        probs /= np.where((actions == max(actions.max(), 2)) & (totals > 0.995), totals, 1)
-    return TabularPolicy(probs, kept)
+    codes, order, state, policies = log.sample.codes, index.order, index.state, []
+    for number, target in enumerate(log.sample.targets):
+        probs, varies, kept = log.target_probs.of(number, codes)
+        probs, varies, kept = probs[order], varies[order], kept[order]
+        if varies.any():
+            pair = shown(codes.pair_labels(order[varies][:1]).row(0, named=True))
+            raise NoModel(f"{target.name} depends on more than the state (first: {pair})")
+        if target.from_column:
+            # Where every action was logged, what a column's probabilities lack of 1 is rounding.
+            actions, totals = np.bincount(state)[state], np.bincount(state, probs)[state]
+            probs /= np.where((actions == max(actions.max(), 2)) & (totals > 0.995), totals, 1)
+        policies.append(TabularPolicy(probs, kept))
+    return policies

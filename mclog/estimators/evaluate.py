@@ -3,7 +3,7 @@
 `estimate`, `compare`, `improve`, `check` and `report` all come through `evaluate`.
 """
 
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -12,8 +12,7 @@ import numpy as np
 from mclog.diagnostics.propensity import PropensitySums, PropensityTest, test_propensities
 from mclog.errors import MclogError, UsageError
 from mclog.estimators.base import BEHAVIOR, Ends, Fit, NoModel, ScoredLog
-from mclog.estimators.importance_sampling import Auto, ReturnSums, WeightedFit, default_interval
-from mclog.estimators.other_intervals import bootstrap_interval
+from mclog.estimators.importance_sampling import ReturnSums, default_fit
 from mclog.estimators.pass_plan import Extras, PassPlan, plan_pass
 from mclog.estimators.settings import Settings
 from mclog.log.episodes import Blank
@@ -26,29 +25,63 @@ from mclog.policies.specs import TargetSpec
 from mclog.results.check import Finding
 from mclog.results.page import figure
 from mclog.results.values import Note, PolicyValue, Risk, Value, finite
+from mclog.stats.bootstrap import percentiles
 from mclog.stats.paired import Support
 from mclog.wording import counted, listed
 
 
-@dataclass(frozen=True)
+@dataclass
 class Evaluation:
-    """Of one reward. `fits` are by the estimator's name, and are None where no model could be counted."""
+    """Each estimator's fit to one reward, and the values and intervals of the one that is the headline."""
 
     log: ScoredLog
+    reward: str
     settings: Settings
     choices: Sequence[TargetSpec]
     plan: PassPlan
     intake: Intake[Accumulators]
     tests: Sequence[PropensityTest]
     learned_here: Sequence[int]  # the targets that were learned from this log
-    reward: str
-    fits: Mapping[str, Fit | None]
-    estimator: str  # the headline's name
-    headline: Fit
-    fit_notes: Sequence[Note]
-    # The kind of interval that was asked for, or the headline's own.
-    own_interval: Callable[[int, float, int | None], Ends | None]
     others: Sequence["Evaluation"] = ()  # of the further rewards
+
+    def __post_init__(self) -> None:
+        default = default_fit(self.returns, self.log)
+        self.default = str(default.chosen)
+        self.fits, self.fit_notes = self._fits()
+        self.estimator, first = next(iter(self.fits.items()))
+        if first is None or first.objections:
+            self.estimator, first = self.default, default
+        self.headline: Fit = first
+        self.resampled = None
+        if self.settings.interval == "bootstrap":
+            self.resampled, name = first.resampled(), self.estimator
+            if self.resampled is None:
+                message = f"--interval bootstrap does not refit {name}. Leave it out: {name} has its own."
+                raise UsageError(message)
+
+    def _fits(self) -> tuple[dict[str, Fit | None], list[Note]]:
+        """Each estimator's fit, or None where it has no model, and their notes, each once.
+
+        The notes that unseat the first estimator say so.
+        """
+        fits: dict[str, Fit | None] = {}
+        obstacles: dict[str, list[str]] = {}
+        for each in self.plan.estimators:
+            try:
+                if each.name not in self.plan.owners:
+                    raise NoModel(self.plan.untabular)
+                fit = each.fit(self.sums[OfReward(self.reward, self.plan.owners[each.name])], self.log)
+                fits[fit.chosen or each.name] = fit
+            except NoModel as obstacle:
+                fits[each.name] = None
+                obstacles.setdefault(str(obstacle), []).append(each.name)
+        notes = [
+            Note("no_model", f"There is no model for {listed(n)}: {why}.") for why, n in obstacles.items()
+        ]
+        unseating = first.objections if (first := next(iter(fits.values()))) else notes[:1]
+        notes += [note for fit in fits.values() if fit for note in (*fit.objections, *fit.notes)]
+        instead = f" The headline is {self.default} instead."
+        return fits, [Note(n.code, n.message + instead * (n in unseating)) for n in dict.fromkeys(notes)]
 
     @property
     def sums(self) -> Accumulators:
@@ -66,7 +99,7 @@ class Evaluation:
     def point(self, policy: int) -> float:
         """The headline value, or NaN where it would rest on nothing."""
         if policy == BEHAVIOR:
-            return WeightedFit(self.log).value(policy)
+            return self.log.behavior_value
         return np.nan if self.groundless(policy) else self.headline.value(policy)
 
     def support(self, target: int) -> Support:
@@ -82,18 +115,24 @@ class Evaluation:
         point = self.point(policy) - (0 if minus is None else self.point(minus))
         if self.log.refuted & {policy, minus}:
             return Value(finite(point), None, None)
-        own = policy != BEHAVIOR or self.settings.interval in ("bound", "bootstrap")
-        level = self.log.single_look(level)
-        ends = self.own_interval(policy, level, minus) if own else None
-        low, high = ends or default_interval(self.log, policy, level, minus)
+        low, high = self._interval(policy, self.log.single_look(level), minus)
         if not np.isnan(point):
             low, high = np.minimum(low, point), np.maximum(high, point)
         return Value.of(point, low, high)
 
+    @np.errstate(invalid="ignore")
+    def _interval(self, policy: int, level: float, minus: int | None) -> Ends:
+        """The kind that was asked for, or else the headline's own, or else the default."""
+        if self.settings.interval == "bound":
+            return self.sums["bound"].interval(policy, level, minus)
+        if values := self.resampled:
+            return percentiles(values[policy] - (0 if minus is None else values[minus]), level)
+        own = None if policy == BEHAVIOR else self.headline.interval(policy, level, minus)
+        return own or self.log.default_interval(policy, level, minus)
+
     def value(self, policy: int) -> PolicyValue:
-        risk = (
-            self.sums["risk"].risk(policy) if "risk" in self.sums and not self.log.sample.reward else Risk()
-        )
+        has_risk = "risk" in self.sums and not self.log.sample.reward
+        risk = self.sums["risk"].risk(policy) if has_risk else Risk()
         return PolicyValue(**vars(self.estimate(policy, self.log.level)), **vars(risk))
 
 
@@ -118,13 +157,11 @@ def evaluate(log: Log, choices: Sequence[TargetSpec], settings: Settings, extras
         refuted |= tests[-1].refuted
 
     probs = sums.get("target_probs")
-    hazards = [probs.hazard(target, sample.codes) if probs else 0.0 for target in range(len(choices))]
-    if "clipped" in sums:
-        hazards = list(hazards + sums["clipped"].shares())
+    unlogged = [probs.hazard(target, sample.codes) if probs else 0.0 for target in range(len(choices))]
 
     def of_reward(reward: str) -> Evaluation:
         returns, is_first = sums[OfReward(reward, "weighted")], reward == log.reward_names[0]
-        paired, units = returns.fit(settings.gamma, settings.return_range if is_first else None, hazards)
+        paired, units = returns.fit(settings.gamma, settings.return_range if is_first else None, unlogged)
         if units and settings.interval == "bound":
             raise UsageError(
                 f"--interval bound needs independent episodes, and some share a {log.roles['unit']}. "
@@ -143,42 +180,13 @@ def evaluate(log: Log, choices: Sequence[TargetSpec], settings: Settings, extras
             held_out=is_held_out,
         )
         _refuse_returns_out_of_range(scored)
-        default = Auto().fit(returns, scored)
-        fits, notes = _fits(plan, sums, reward, scored, str(default.chosen))
-        name, headline = next(iter(fits.items()))
-        if headline is None or headline.objections:
-            name, headline = str(default.chosen), default
-        answers = fits, name, headline, notes, _kind_of_interval(settings, sums, name, headline)
-        evaluation = Evaluation(scored, settings, choices, plan, intake, tests, learned, reward, *answers)
+        evaluation = Evaluation(scored, reward, settings, choices, plan, intake, tests, learned)
         _refuse_weighty_unfinished(evaluation)
         return evaluation
 
     first, *others = map(of_reward, log.reward_names)
-    return replace(first, others=others)
-
-
-def _fits(
-    plan: PassPlan, sums: Accumulators, reward: str, log: ScoredLog, default: str
-) -> tuple[dict[str, Fit | None], list[Note]]:
-    """Each estimator's fit, and their notes, each once. Those that unseat the first estimator say so."""
-    fits: dict[str, Fit | None] = {}
-    obstacles: dict[str, list[str]] = {}
-    for each in plan.estimators:
-        try:
-            if each.name not in plan.owners:
-                raise NoModel(plan.untabular)
-            fit = each.fit(sums[OfReward(reward, plan.owners[each.name])], log)
-            fits[fit.chosen or each.name] = fit
-        except NoModel as obstacle:
-            fits[each.name] = None
-            obstacles.setdefault(str(obstacle), []).append(each.name)
-    notes = [Note("no_model", f"There is no model for {listed(n)}: {why}.") for why, n in obstacles.items()]
-    unseating = first.objections if (first := next(iter(fits.values()))) else notes[:1]
-    notes += [note for fit in fits.values() if fit for note in (*fit.objections, *fit.notes)]
-    instead = f" The headline is {default} instead."
-    return fits, [
-        Note(note.code, note.message + instead * (note in unseating)) for note in dict.fromkeys(notes)
-    ]
+    first.others = others
+    return first
 
 
 def whole_log_blanks(keyed_by: frozenset[str], *, weighed: bool) -> dict[str, Blank]:
@@ -209,18 +217,6 @@ def _scored_episodes(
 
 def behavior_column(log: Log) -> str:
     return next((log.roles[role] for role in ("behavior_prob", "behavior_logp") if role in log.roles), "")
-
-
-def _kind_of_interval(
-    settings: Settings, sums: Accumulators, name: str, headline: Fit
-) -> Callable[[int, float, int | None], Ends | None]:
-    if settings.interval == "bound":
-        return sums["bound"].interval
-    if settings.interval != "bootstrap":
-        return headline.interval
-    if (values := headline.resampled()) is None:
-        raise UsageError(f"--interval bootstrap does not refit {name}. Leave it out: {name} has its own.")
-    return partial(bootstrap_interval, values)
 
 
 def _refuse_nothing_to_score(sample: Sample, intake: Intake[Accumulators]) -> None:
@@ -254,7 +250,7 @@ def _refuse_weighty_unfinished(evaluation: Evaluation) -> None:
     everything = ReturnSums(len(log.targets))
     for sums in (intake.summary, intake.undecided):
         everything.merge(sums[OfReward(evaluation.reward, "weighted")])
-    widths = {p: Value.of(0, *default_interval(log, p, log.level)).width for p in (BEHAVIOR, *log.targets)}
+    widths = {p: Value.of(0, *log.default_interval(p, log.level)).width for p in (BEHAVIOR, *log.targets)}
     both = log.paired, log.paired.like(everything.paired)
     for policy, width in widths.items():
         without, within = (finite(paired.value(policy)[0]) for paired in both)

@@ -18,7 +18,6 @@ import polars as pl
 from mclog.compiled import Bools, Floats, Ints
 from mclog.features.encoding import Encoder
 from mclog.features.learners import Learner, groups_of_rows, weights_of_rows
-from mclog.log.bins import as_lists, is_vector
 from mclog.log.episodes import Episodes
 from mclog.stats.steps import step_numbers
 
@@ -186,32 +185,6 @@ class FittedDynamics:
         count = min(round(NEIGHBOURS / relative.mean()), MOST_NEIGHBOURS, len(rows))
         search = NearestNeighbors(n_neighbors=count, algorithm="brute" if brute else "auto")
         return rows, relative / 2, search.fit(self._places[rows])
-
-    def features(self, states: Floats, like: pl.DataFrame) -> pl.DataFrame:
-        """The states in the log's own types. `like` has logged features, for what a matrix does not hold."""
-        places = {name: place for place, name in enumerate(self.encoder.names)}
-
-        def restored(column: pl.Series, name: str) -> pl.Series:
-            if is_vector(column.dtype):
-                lists = as_lists(column)
-                names = [f"{name}[{i}]" for i in range(lists.list.len().fill_null(0).to_numpy().max())]
-                parts = [
-                    restored(lists.list.get(i, null_on_oob=True), n).alias(n) for i, n in enumerate(names)
-                ]
-                joined = pl.concat_list(pl.all()).list.head(pl.lit(lists.list.len()))
-                return pl.DataFrame(parts).select(joined).to_series().cast(column.dtype) if parts else column
-            if name not in places or column.dtype in (pl.Binary, pl.Null):
-                return column
-            values = pl.Series(
-                states[:, places[name]], nan_to_null=not column.dtype.is_float() or column.has_nulls()
-            )
-            if (known := self.encoder.categories.get(places[name])) is not None:
-                rare = column.set(column.is_in(known.implode()).fill_null(False), None)
-                return known.gather(values.cast(pl.UInt32)).fill_null(rare)
-            counts = values.cast(pl.Int64) if column.dtype.is_temporal() else values
-            return counts.cast(column.dtype, strict=False)
-
-        return pl.DataFrame([restored(column, column.name).alias(column.name) for column in like])
 
 
 def _same(first: Floats, second: Floats) -> Bools:

@@ -5,17 +5,16 @@ mostly bias, so its value stands beside the default interval.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
 from mclog.compiled import Floats, Ints
-from mclog.estimators.base import BEHAVIOR, Fit, NoModel, ScoredLog
+from mclog.estimators.base import BEHAVIOR, BuiltIn, Fit, NoModel, ScoredLog, sample_weights
 from mclog.estimators.fitted_dynamics import WAVES, FittedDynamics, pick
-from mclog.estimators.fitted_reward import Deferred, ReturnModel, learner_for
-from mclog.estimators.importance_sampling import default_interval
+from mclog.estimators.fitted_reward import Deferred, ReturnModel, is_column, learner_for, plain_ratios
+from mclog.estimators.model_based import contradiction, time_limit_notes
 from mclog.features.encoding import Encoder
 from mclog.features.learners import Learner, Model, groups_of_rows
 from mclog.features.training import training_episodes
@@ -27,7 +26,7 @@ from mclog.log.episodes import Episodes
 from mclog.log.layout import FEATURE, STATE
 from mclog.policies.targets import ActionColumnTarget
 from mclog.progress import announce
-from mclog.results.page import figure, span
+from mclog.results.page import figure
 from mclog.results.values import Note
 from mclog.stats.units import jackknife
 
@@ -37,8 +36,8 @@ MOST_ACTIONS, MOST_FEATURES, MOST_VALUES = 100, 1000, 30_000_000
 STEPS, FEWEST_EPISODES = 30_000, 200
 # Where the log shows no time limit, a simulated episode may last so many times as long as the longest logged.
 OUTLAST = 10
-# The model fails at so many standard errors, or outside the default interval at this level.
-ERRORS, CONTRADICTION_LEVEL = 4, 0.999
+# The model fails its test at so many standard errors.
+ERRORS = 4
 # It gives no value if more than this share of a target's steps would be guesses.
 MOST_GUESSED = 0.1
 
@@ -59,27 +58,6 @@ class Run(NamedTuple):
     outlasting: float = 0.0
 
 
-class FittedModel:
-    """V is the mean return of simulated episodes. Where each episode is one step, it is Σ v(S₀) / n."""
-
-    name, accumulator = "model", Deferred
-
-    def fit(self, sums: Deferred, log: ScoredLog) -> Fit:
-        learner, episodes = learner_for(log.sample), training_episodes(log.sample)
-        if log.extremes.longest == 1:
-            fit = FittedModelFit(log, [_one_step(learner, episodes, log, target) for target in log.targets])
-            return fit.diagnosed({})
-        episodes = _affordable(episodes)
-        tests = [Mixture(BEHAVIOR, 0), *(_sharp_mixture(episodes, target) for target in log.targets)]
-        simulator = Simulator(learner, episodes, log)
-        runs = simulator.run([*(Mixture(target, 1) for target in log.targets), *tests])
-        checks = {
-            test: (run, _importance_sampled(episodes, test))
-            for test, run in zip(tests, runs[len(log.targets) :], strict=True)
-        }
-        return FittedModelFit(log, runs[: len(log.targets)], simulator.limit).diagnosed(checks)
-
-
 def _one_step(learner: Learner, episodes: Episodes, log: ScoredLog, target: int) -> Run:
     policy, probs = log.sample.targets[target], episodes.weights(target).probs
     model = ReturnModel.fitted(learner, episodes, policy, target)
@@ -88,9 +66,9 @@ def _one_step(learner: Learner, episodes: Episodes, log: ScoredLog, target: int)
             f"{log.names[target]} gives only the logged action's probability, so it cannot be asked about "
             "other actions (give it as a function, a model or --target-action, or use doubly_robust)"
         )
-    values = model.q_and_v(episodes, policy)[1]
+    values = model.q_and_v(episodes)[1]
     values = values if probs.keep is None else np.where(probs.keep, episodes.reward, values)
-    return _weighted_mean(episodes, values, _sample_weights(episodes))
+    return _weighted_mean(episodes, values, sample_weights(episodes))
 
 
 def _affordable(episodes: Episodes) -> Episodes:
@@ -105,22 +83,11 @@ def _affordable(episodes: Episodes) -> Episodes:
     return episodes.where(batch.firsts * (width + WAVES) < MOST_VALUES)
 
 
-def _sample_weights(episodes: Episodes) -> Floats:
-    return np.ones(len(episodes)) if episodes.sample_weight is None else episodes.sample_weight
-
-
 def _weighted_mean(episodes: Episodes, values: Floats, weights: Floats) -> Run:
     units = np.arange(len(episodes)) if episodes.unit is None else episodes.unit
     mean = weights @ values / weights.sum()
     sums = (np.bincount(units, each).astype(float) for each in (weights * (values - mean), weights))
     return Run(float(mean), float(np.linalg.norm(jackknife(*sums))))
-
-
-def _ratios(episodes: Episodes, policy: int) -> Floats:
-    """π/b, kept small enough to square."""
-    if policy == BEHAVIOR:
-        return np.ones(episodes.batch.steps)
-    return np.fmin(episodes.weights(policy).ratios.floats(), 1e100)
 
 
 def _sharp_mixture(episodes: Episodes, target: int) -> Mixture:
@@ -129,15 +96,15 @@ def _sharp_mixture(episodes: Episodes, target: int) -> Mixture:
     The weights' own spread would not do: a log tends to lack the largest.
     """
     batch = episodes.batch
-    spread = np.add.reduceat((_ratios(episodes, target) - 1) ** 2, batch.firsts)
+    spread = np.add.reduceat((plain_ratios(episodes, target) - 1) ** 2, batch.firsts)
     return Mixture(target, np.sqrt(np.log(2) / max(np.average(spread, weights=batch.lengths), 1)))
 
 
 def _importance_sampled(episodes: Episodes, mixture: Mixture) -> Run:
     """An episode's weight is the product of 1 − α + α π/b over its steps."""
-    steps = np.log1p(mixture.share * (_ratios(episodes, mixture.target) - 1))
+    steps = np.log1p(mixture.share * (plain_ratios(episodes, mixture.target) - 1))
     logarithms = np.add.reduceat(steps, episodes.batch.firsts)
-    weights = np.exp(logarithms - logarithms.max()) * _sample_weights(episodes)
+    weights = np.exp(logarithms - logarithms.max()) * sample_weights(episodes)
     return _weighted_mean(episodes, episodes.episode_returns, weights)
 
 
@@ -159,10 +126,9 @@ class Simulator:
         self.actions = logged.unique().sort()
         self.limit = log.extremes.time_limit or _pile_up(batch.lengths, log.extremes.longest)
         self.dynamics = FittedDynamics(episodes, self._numbered(logged), self.limit, learner)
-        self.imitations = {BEHAVIOR: self._imitation(_ratios(episodes, BEHAVIOR))}
-        first = Batch(batch.frame.head(1), np.arange(2), batch.layout)
+        self.imitations = {BEHAVIOR: self._imitation(plain_ratios(episodes, BEHAVIOR))}
         for target, policy in enumerate(log.sample.targets):
-            if isinstance(policy, ActionColumnTarget) or policy.choices(first) is None:
+            if isinstance(policy, ActionColumnTarget) or is_column(policy, batch):
                 self.imitations[target] = self._faithful_imitation(target)
 
     def _numbered(self, actions: pl.Series) -> Ints:
@@ -178,7 +144,7 @@ class Simulator:
     def _faithful_imitation(self, target: int) -> Model:
         """Its total variation distance from the target is ½ E[|π̂ − π| / b]."""
         dynamics, behavior = self.dynamics, self.episodes.behavior_probs.probabilities()
-        ratios = _ratios(self.episodes, target)
+        ratios = plain_ratios(self.episodes, target)
         model = self._imitation(ratios)
         imitated = model.predict(dynamics.states)[np.arange(len(ratios)), dynamics.taken]
         distance = np.average(abs(imitated / behavior - ratios), weights=dynamics.weights) / 2
@@ -192,13 +158,10 @@ class Simulator:
 
     def run(self, mixtures: Sequence[Mixture]) -> list[Run]:
         """All are stepped together. Episode e of each has the same start and the same random numbers."""
-        episodes, gamma, random = (
-            self.episodes,
-            self.log.sample.gamma,
-            np.random.default_rng(self.log.sample.seed),
-        )
+        episodes, gamma = self.episodes, self.log.sample.gamma
+        random = np.random.default_rng(self.log.sample.seed)
         count = max(FEWEST_EPISODES, min(4 * len(episodes), STEPS * len(episodes) // episodes.batch.steps))
-        mass = np.cumsum(_sample_weights(episodes))
+        mass = np.cumsum(sample_weights(episodes))
         starts = episodes.batch.firsts[mass.searchsorted((np.arange(count) + 0.5) / count * mass[-1])]
         targets, shares = (np.repeat(each, count) for each in zip(*mixtures, strict=True))
         going, rows = np.arange(len(targets)), np.tile(starts, len(mixtures))
@@ -241,7 +204,7 @@ class Simulator:
         if target in self.imitations:
             probs[:, :-1] = self.imitations[target].predict(states)
             return probs
-        features = self.dynamics.features(states, batch.features[rows])
+        features = self.dynamics.encoder.decoded(states, batch.features[rows])
         columns = [column.alias(FEATURE + column.name) for column in features]
         columns += [canonical(each).alias(STATE + each.name) for each in binned(features, batch.layout.bins)]
         simulated = Batch(batch.frame[rows].with_columns(columns), np.arange(len(rows) + 1), batch.layout)
@@ -257,33 +220,42 @@ class Simulator:
         return probs
 
 
-@dataclass
-class FittedModelFit(Fit):
-    log: ScoredLog
-    runs: Sequence[Run]
-    limit: int | None = None
+class FittedModel(Fit):
+    """V is the mean return of simulated episodes. Where each episode is one step, it is Σ v(S₀) / n."""
 
-    def __post_init__(self) -> None:
+    def __init__(self, sums: Deferred, log: ScoredLog) -> None:
+        if log.sample.view.log.reading.get("density"):
+            raise NoModel("the log has no discrete actions")
+        learner, episodes = learner_for(log.sample), training_episodes(log.sample)
         # On one step, a target whose choices the log lacks has no value here either.
-        self.uses_weights = self.log.extremes.longest == 1
+        self.log, self.uses_weights = log, log.extremes.longest == 1
+        if self.uses_weights:
+            self.runs = [_one_step(learner, episodes, log, target) for target in log.targets]
+            checks, limit = [], None
+        else:
+            episodes = _affordable(episodes)
+            tests = [Mixture(BEHAVIOR, 0), *(_sharp_mixture(episodes, target) for target in log.targets)]
+            simulator = Simulator(learner, episodes, log)
+            runs = simulator.run([*(Mixture(target, 1) for target in log.targets), *tests])
+            self.runs, tested, limit = runs[: len(log.targets)], runs[len(log.targets) :], simulator.limit
+            checks = [
+                (t, run, _importance_sampled(episodes, t)) for t, run in zip(tests, tested, strict=True)
+            ]
+        self.objections = list(self._failures(checks))[:1]
+        self.notes = [] if self.objections else list(self._cautions(limit))
 
     def value(self, target: int) -> float:
         return np.nan if self.runs[target].guessed > MOST_GUESSED else float(self.runs[target].value)
 
-    def diagnosed(self, checks: dict[Mixture, tuple[Run, Run]]) -> Fit:
-        """`checks` have each mixture's value in the model, and by importance sampling."""
-        self.objections = list(self._failures(checks))[:1]
-        self.notes = [] if self.objections else list(self._cautions())
-        return self
-
-    def _failures(self, checks: dict[Mixture, tuple[Run, Run]]) -> Iterator[Note]:
+    def _failures(self, checks: Sequence[tuple[Mixture, Run, Run]]) -> Iterator[Note]:
+        """`checks` have a mixture, its value in the model, and its value by importance sampling."""
         names = self.log.names
         remedy = "The state may lack something that matters, or the log may be too small to learn from."
         if all(run.guessed > MOST_GUESSED for run in self.runs):
             yield from self._gaps()
         if self.log.refuted:
             yield Note("model_untrusted", "The fitted model cannot be tested with these probabilities.")
-        for (target, share), (run, sampled) in checks.items():
+        for (target, share), run, sampled in checks:
             if share and np.isnan(self.value(target)):
                 continue
             if abs(run.value - sampled.value) > ERRORS * np.hypot(run.error, sampled.error) + _rounding(run):
@@ -294,12 +266,13 @@ class FittedModelFit(Fit):
                     f"{figure(run.value)}, where the log shows {figure(sampled.value)}. {remedy}",
                 )
         for target, run in enumerate(self.runs):
-            least, most = default_interval(self.log, target, CONTRADICTION_LEVEL)
-            if max(least - self.value(target), self.value(target) - most) > 2 * run.error + _rounding(run):
+            if interval := contradiction(
+                self.log, target, self.value(target), 2 * run.error + _rounding(run)
+            ):
                 yield Note(
                     "model_failed",
                     f"The fitted model fails its test: it puts {names[target]} at {figure(run.value)}, "
-                    f"where the 99.9% interval of importance sampling is {span(least, most)}. {remedy}",
+                    f"where the 99.9% interval of importance sampling is {interval}. {remedy}",
                 )
 
     def _gaps(self) -> Iterator[Note]:
@@ -311,16 +284,14 @@ class FittedModelFit(Fit):
                     "leave the range of the logged states, or have no action that was ever logged.",
                 )
 
-    def _cautions(self) -> Iterator[Note]:
+    def _cautions(self, limit: int | None) -> Iterator[Note]:
         yield from self._gaps()
         yield Note(
             "model_fitted",
             "The states hardly repeat, so a target's value is that of a model fitted to their columns. Its "
             "error is unknown, so the intervals and verdicts are those of importance sampling.",
         )
-        if self.limit and not self.log.extremes.time_limit:
-            message = f"Episodes pile up at {self.limit:,} steps, which the model takes for a time limit."
-            yield Note("time_limit", message)
+        yield from time_limit_notes(self.log, limit)
         for name, run in zip(self.log.names, self.runs, strict=True):
             if run.outlasting >= 0.01 and run.guessed <= MOST_GUESSED:
                 yield Note(
@@ -333,3 +304,6 @@ class FittedModelFit(Fit):
 
 def _rounding(run: Run) -> float:
     return 1e-6 * abs(run.value)
+
+
+MODEL = BuiltIn("model", Deferred, FittedModel)

@@ -14,10 +14,9 @@ import polars as pl
 
 from mclog.compiled import Floats, Ints
 from mclog.errors import MclogError, UsageError
-from mclog.estimators.base import Ends, Fit, NoModel, ScoredLog
-from mclog.estimators.doubly_robust import CorrectionSums, QReader
-from mclog.estimators.importance_sampling import default_interval
-from mclog.estimators.per_decision import PerDecisionFit
+from mclog.estimators.base import BEHAVIOR, Ends, Fit, NoModel, ScoredLog
+from mclog.estimators.doubly_robust import CorrectionSums, both_estimators
+from mclog.estimators.per_decision import PerDecisionIS
 from mclog.features.encoding import Encoder
 from mclog.features.learners import CrossFitted, Learner, groups_of_rows, weights_of_rows
 from mclog.features.training import training_episodes
@@ -53,6 +52,7 @@ class ReturnModel:
     baseline is the mean of both cases, of which the favoured one has the share `favoured` of its choices.
     """
 
+    policy: Policy
     encoder: Encoder
     model: CrossFitted
     favoured: float | None
@@ -60,13 +60,10 @@ class ReturnModel:
     @classmethod
     def fitted(cls, learner: Learner, episodes: Episodes, policy: Policy, target: int) -> Self:
         batch, weights, mass = episodes.batch, episodes.weights(target), weights_of_rows(episodes)
-        probs, actions, favoured = (
-            weights.probs.probabilities(),
-            batch.frame.get_column("action", default=None),
-            None,
-        )
-        if policy.choices(_rows(batch, 0, 1)) is None:
-            ratios = np.fmin(weights.ratios.floats(), 1e100)
+        probs, actions = weights.probs.probabilities(), batch.frame.get_column("action", default=None)
+        favoured = None
+        if is_column(policy, batch):
+            ratios = plain_ratios(episodes, target)
             probs, actions = (ratios > 1).astype(float), None
             favoured = float((mass * ratios) @ probs / (mass @ ratios or 1))
         frame = _inputs(batch.features, step_numbers(episodes.offsets), probs, actions)
@@ -74,13 +71,13 @@ class ReturnModel:
         model = learner.cross_fit(
             encoder, encoder.matrix(frame), episodes.returns, mass, groups_of_rows(episodes)
         )
-        return cls(encoder, model, favoured)
+        return cls(policy, encoder, model, favoured)
 
-    def q_and_v(self, episodes: Episodes, policy: Policy) -> tuple[Floats, Floats]:
+    def q_and_v(self, episodes: Episodes) -> tuple[Floats, Floats]:
         """q is left at 0 where the target never takes the logged action, as its ratio is 0 there."""
         batch, steps, groups = episodes.batch, step_numbers(episodes.offsets), groups_of_rows(episodes)
         q, v = np.zeros((2, batch.steps))
-        for rows, probs, shares, actions in self._choices(batch, policy):
+        for rows, probs, shares, actions in self._choices(batch):
             frame = _inputs(batch.features[rows], steps[rows], probs, actions)
             values = self.model.predict(self.encoder.matrix(frame), groups[rows])
             np.add.at(v, rows, shares * values)
@@ -89,9 +86,7 @@ class ReturnModel:
                 q[rows[logged]] = values[logged]
         return q if self.favoured is None else v, v
 
-    def _choices(
-        self, batch: Batch, policy: Policy
-    ) -> Iterator[tuple[Ints, Floats, Floats | float, pl.Series | None]]:
+    def _choices(self, batch: Batch) -> Iterator[tuple[Ints, Floats, Floats | float, pl.Series | None]]:
         """Row numbers, the feature `prob`, the share in v, and the actions."""
         for first in range(0, batch.steps, _STATES):
             part = _rows(batch, first, _STATES)
@@ -99,7 +94,7 @@ class ReturnModel:
                 for case, share in enumerate((1 - self.favoured, self.favoured)):
                     if share > 1e-9:
                         yield first + np.arange(part.steps), np.full(part.steps, float(case)), share, None
-            elif (choices := policy.choices(part)) is not None:
+            elif (choices := self.policy.choices(part)) is not None:
                 for some in choices.iter_slices(_CHOICES):
                     probs = some["prob"].to_numpy()
                     yield first + some["state"].to_numpy(), probs, probs, some["action"]
@@ -111,14 +106,20 @@ def _rows(batch: Batch, first: int, count: int) -> Batch:
     return Batch(frame, np.arange(frame.height + 1), batch.layout)
 
 
-@dataclass(frozen=True)
-class FittedQ:
-    policies: Sequence[Policy]
-    models: Sequence[ReturnModel]
-    columns = ()
+def is_column(policy: Policy, batch: Batch) -> bool:
+    """Whether it gives only the logged action's probability."""
+    return policy.choices(_rows(batch, 0, 1)) is None
 
-    def reader(self) -> QReader:
-        return lambda episodes, target: self.models[target].q_and_v(episodes, self.policies[target])
+
+def plain_ratios(episodes: Episodes, policy: int) -> Floats:
+    """π/b, kept small enough to square."""
+    if policy == BEHAVIOR:
+        return np.ones(episodes.batch.steps)
+    return np.fmin(episodes.weights(policy).ratios.floats(), 1e100)
+
+
+def _q_and_v(models: Sequence[ReturnModel], episodes: Episodes, target: int) -> tuple[Floats, Floats]:
+    return models[target].q_and_v(episodes)
 
 
 class Deferred:
@@ -136,7 +137,7 @@ class Deferred:
         pass
 
 
-class FittedBehaviorFit(PerDecisionFit):
+class FittedBehaviorFit(PerDecisionIS):
     """With fitted probabilities. The models' errors leave a bias, which stops shrinking beyond their draw."""
 
     def interval(self, target: int, level: float, minus: int | None = None) -> Ends:
@@ -148,7 +149,7 @@ class FittedBehaviorFit(PerDecisionFit):
             ends = ends.mean() + (ends - ends.mean()) * _FOR_BIAS * outgrown**0.5
         if super().interval(target, level, minus) is None:
             # Importance sampling is biased here, so its interval may widen this one but not replace it.
-            ends = np.append(ends, default_interval(self.log, target, level, minus))
+            ends = np.append(ends, self.log.default_interval(target, level, minus))
         return ends.min(), ends.max()
 
 
@@ -162,23 +163,14 @@ def learner_for(sample: Sample) -> Learner:
         raise NoModel(f"the states hardly repeat, and {error}".removesuffix(".")) from None
 
 
-@dataclass(frozen=True)
-class FittedDoublyRobust:
-    """The doubly robust estimator of this `name`, with a cross-fitted `ReturnModel` as its q."""
+def _fit(sums: Deferred, log: ScoredLog, normalised: bool) -> Fit:
+    sample = log.sample
+    if sums.corrections is None:
+        learner, episodes = learner_for(sample), training_episodes(sample)
+        models = [ReturnModel.fitted(learner, episodes, p, n) for n, p in enumerate(sample.targets)]
+        (sums.corrections,) = sample.reduce(partial(CorrectionSums, partial(_q_and_v, models), len(models)))
+    kind = FittedBehaviorFit if isinstance(sample.behavior, FittedBehavior) else PerDecisionIS
+    return kind(sums.corrections, log, normalised)
 
-    name: str = "doubly_robust"
-    normalised: bool = False
-    accumulator = Deferred
 
-    def fit(self, sums: Deferred, log: ScoredLog) -> Fit:
-        sample = log.sample
-        if sums.corrections is None:
-            learner, episodes = learner_for(sample), training_episodes(sample)
-            models = [ReturnModel.fitted(learner, episodes, p, n) for n, p in enumerate(sample.targets)]
-            (sums.corrections,) = sample.reduce(
-                partial(CorrectionSums, FittedQ(sample.targets, models), len(models))
-            )
-        kind = FittedBehaviorFit if isinstance(sample.behavior, FittedBehavior) else PerDecisionFit
-        return kind(
-            sums.corrections, log, self.normalised, partial(CorrectionSums, sums.corrections.q_function)
-        )
+DOUBLY_ROBUST, WEIGHTED_DOUBLY_ROBUST = both_estimators(Deferred, _fit)

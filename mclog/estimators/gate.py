@@ -1,12 +1,16 @@
-"""`--require-above` and `--require-below`: what a target's difference must be shown to be, for it to ship."""
+"""`--require-above`, `--require-below` and `--detect`: the difference that a log must show."""
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Literal, NamedTuple, Self
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, Self
+
+import numpy as np
 
 from mclog.errors import UsageError
+from mclog.estimators.base import BEHAVIOR, ScoredLog
 from mclog.log.roles import matching
-from mclog.results.values import Outcome, Value
+from mclog.results.values import Outcome, RewardValues, Value
+from mclog.stats.intervals import detectable, doubt, growth_needed, sequential_level
 from mclog.wording import listed, shown
 
 
@@ -50,13 +54,6 @@ class Requirement(NamedTuple):
             )
         return found[0]
 
-    def outcome(self, target: str, reward: str, behavior: float, difference: Value) -> Outcome:
-        """An end of the interval that is open or unknown meets no requirement."""
-        threshold, above = self.margin.given(behavior), self.side == "above"
-        end = difference.ci_low if above else difference.ci_high
-        passed = end is not None and (end > threshold if above else end < threshold)
-        return Outcome(target, reward, self.side, threshold, end, passed)
-
 
 def requirements(side: Literal["above", "below"], given: object) -> list[Requirement]:
     """From `X`, `REWARD=X`, a list of those, or a dict."""
@@ -66,3 +63,43 @@ def requirements(side: Literal["above", "below"], given: object) -> list[Require
     )
     option = f"--require-{side}"
     return [Requirement(side, str(name).strip() or None, Margin.checked(option, x)) for name, x in pairs]
+
+
+def outcomes(
+    required: Sequence[Requirement], rewards: Mapping[str, RewardValues], names: Sequence[str]
+) -> Iterator[Outcome]:
+    """Of each requirement and target. An end of the interval that is open or unknown meets none."""
+    for requirement in required:
+        values, side = rewards[reward := requirement.reward_among(list(rewards))], requirement.side
+        threshold = requirement.margin.given(values.behavior.value or 0.0)
+        for name, target in values.named(names[0]):
+            end = target.difference.ci_low if side == "above" else target.difference.ci_high
+            met = end is not None and (end > threshold if side == "above" else end < threshold)
+            yield Outcome(name, reward, side, threshold, end, met)
+
+
+def passed(judged: Sequence[Outcome]) -> bool | None:
+    """Whether some target meets every requirement. As it must meet all, their number needs no allowance."""
+    failing = {outcome.target for outcome in judged if not outcome.passed}
+    return any(outcome.target not in failing for outcome in judged) if judged else None
+
+
+def sensitivity(
+    log: ScoredLog, target: int, difference: Value, level: float, detect: Margin | None
+) -> dict[str, Any]:
+    """The difference that this log could show, and the size of log that would show the one to `detect`."""
+    if not difference.width:
+        return {"detectable": None, "episodes_needed": None}
+    margin, now, episodes, needed = difference.width / 2, log.single_look(level), log.extremes.episodes, None
+    error = float(np.fmin(log.paired.errors(target, BEHAVIOR).error[0], np.inf))
+    # No size of log shows what its unlogged actions earn.
+    unlogged = float(log.paired.unlogged(target)[0])
+    blind = unlogged and unlogged * float(doubt(log.paired.evidence(target), log.bounds).reach.mean())
+    is_asked = detect and not (log.sample.reward and not detect.relative)
+    if detect and is_asked and (wanted := abs(detect.given(log.behavior_value)) - blind) > 0:
+        # A small log's own error is uncertain, which costs power on average.
+        needed, wanted = episodes, wanted / (1 + max(log.paired.evidence(target).size[0], 1) ** -0.5)
+        for _ in range(4):  # a sequential level depends on the size of log
+            later = sequential_level(level, needed) if log.sequential else level
+            needed = math.ceil(episodes * growth_needed(wanted, max(margin - blind, 0), error, now, later))
+    return {"detectable": detectable(margin, error, now), "episodes_needed": needed}

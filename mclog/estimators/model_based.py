@@ -9,10 +9,9 @@ import numpy as np
 
 from mclog.compiled import Floats, Ints, read_only
 from mclog.diagnostics.markov import MarkovTest, Residuals, ResidualTerms, residual_terms
-from mclog.estimators.base import BEHAVIOR, Ends, Fit, ScoredLog
-from mclog.estimators.counted_model import CountedModel, SortedIndex, TransitionCounts, sample_weights
-from mclog.estimators.importance_sampling import default_interval
-from mclog.estimators.model_interval import Availability, ModelInterval
+from mclog.estimators.base import BEHAVIOR, BuiltIn, Ends, Fit, ScoredLog, sample_weights
+from mclog.estimators.counted_model import SortedIndex, TransitionCounts, tabular_policies
+from mclog.estimators.model_interval import ModelInterval, add_chances, availability
 from mclog.estimators.value_tables import ValueTables
 from mclog.log.batch import Batch
 from mclog.log.codes import Recoding
@@ -23,36 +22,25 @@ from mclog.results.frames import nullable
 from mclog.results.page import figure, span
 from mclog.results.values import Note
 from mclog.stats.intervals import student_quantile
-from mclog.stats.moments import effective_size, weighted
+from mclog.stats.moments import effective_size
 from mclog.stats.units import UnitSums, jackknife, unit_freedom
 
 # The model fails if its value lies outside the default interval at this level.
 CONTRADICTION_LEVEL = 0.999
 
 
-class ModelBased:
-    """V = Σ v(S₀) / n, where v solves the Bellman equation in the counted model.
+def contradiction(log: ScoredLog, target: int, value: float, slack: float) -> str | None:
+    """The default interval in words, if a model's value lies more than `slack` outside it."""
+    least, most = log.default_interval(target, CONTRADICTION_LEVEL)
+    return span(least, most) if max(least - value, value - most) > slack else None
 
-    A second pass gives each step's residual, for the interval and for the test of the Markov property.
-    """
 
-    name, accumulator = "model", TransitionCounts
-
-    def fit(self, sums: TransitionCounts, log: ScoredLog) -> Fit:
-        counted, logged = CountedModel.of(sums, log), log.moments[BEHAVIOR]
-        model, policies = counted.mdp, [PolicyInModel(counted.mdp, policy) for policy in counted.policies]
-        terms = [residual_terms(policy) for policy in policies]
-        errors = _second_pass(log.sample, counted.index, terms, weighted(logged)[0], by_unit=bool(log.units))
-        covariance, freedom, together = errors.spread(effective_size(logged)[0])
-        available, intervals = errors.availability.shares(model, together), []
-        for target, residuals in enumerate(errors.residuals):
-            markov = residuals.markov_test(terms[target], model.visits)
-            intervals.append(
-                ModelInterval(policies[target], residuals, markov, available, freedom[target], log)
-            )
-        fit = ModelFit(log, counted, intervals, covariance, freedom)
-        fit.objections, fit.notes = fit.diagnose()
-        return fit
+def time_limit_notes(log: ScoredLog, limit: int | None) -> Iterator[Note]:
+    """Where a model has a limit that the log does not flag."""
+    if limit and not log.extremes.time_limit:
+        yield Note(
+            "time_limit", f"Episodes pile up at {limit:,} steps, which the model takes for a time limit."
+        )
 
 
 def markov_test(
@@ -67,76 +55,67 @@ def markov_test(
     terms = residual_terms(in_model)
     if policy is None:  # all its ratios are 1, so earlier actions are told apart by whether they were greedy
         terms = terms._replace(policy=model.preferring(model.greedy(in_model.tables[1]), probs / 2))
-    errors = _second_pass(sample, index, [terms], 0.0, by_unit="unit" in sample.view.log.roles)
+    errors = ModelErrors.of(sample, index, [terms], 0.0, by_unit="unit" in sample.view.log.roles)
     return errors.residuals[0].markov_test(terms, model.visits)
 
 
-def _second_pass(
-    sample: Sample, index: SortedIndex, terms: Sequence[ResidualTerms], mean_return: float, *, by_unit: bool
-) -> "ModelErrors":
-    grouped = by_unit or "sample_weight" in sample.view.log.roles
-    given = SecondPass(index, terms, mean_return, sample.behavior is not None, by_unit, grouped)
-    errors: ModelErrors = sample.reduce(partial(ModelErrors, given))[0]
-    return errors
-
-
-@dataclass(frozen=True)
-class SecondPass:
-    """What the pass that sums the residuals is told. For `grouped`, see `Residuals`."""
+@dataclass
+class ModelErrors:
+    """The second pass: residuals, and the covariance of the policies' values, the logging policy's last."""
 
     index: SortedIndex
     terms: Sequence[ResidualTerms]  # of each target
     mean_return: float
     has_probabilities: bool
     by_unit: bool
-    grouped: bool
+    grouped: bool  # see `Residuals`
 
-
-class ModelErrors:
-    """The second pass: residuals, and the covariance of the policies' values, the logging policy's last."""
-
-    def __init__(self, given: SecondPass) -> None:
-        self.given, policies = given, len(given.terms) + 1
-        self.residuals = [Residuals(each, grouped=given.grouped) for each in given.terms]
-        self.availability = Availability(len(given.index.state))
-        self.covariance = np.zeros((policies, policies))
+    def __post_init__(self) -> None:
+        policies = len(self.terms) + 1
+        self.residuals = [Residuals(each, grouped=self.grouped) for each in self.terms]
+        self.chances, self.covariance = np.zeros((len(self.index.state), 3)), np.zeros((policies, policies))
         # For each policy, a group's part of the error, and then its part in the value.
-        self.units = UnitSums(2 * policies) if given.by_unit else None
+        self.units = UnitSums(2 * policies) if self.by_unit else None
+
+    @classmethod
+    def of(
+        cls, sample: Sample, index: SortedIndex, terms: Sequence[ResidualTerms], mean: float, *, by_unit: bool
+    ) -> Self:
+        grouped = by_unit or "sample_weight" in sample.view.log.roles
+        blank = partial(cls, index, terms, mean, sample.behavior is not None, by_unit, grouped)
+        return sample.reduce(blank)[0]
 
     @cached_property
     def _read_pairs(self) -> Callable[[Batch], Ints]:
-        return self.given.index.reader()
+        return self.index.reader()
 
     def update(self, episodes: Episodes) -> None:
-        given, pairs, weights = self.given, self._read_pairs(episodes.batch), sample_weights(episodes)
+        pairs, weights, first = self._read_pairs(episodes.batch), sample_weights(episodes), self.terms[0]
         logged = read_only(
-            episodes.behavior_probs.probabilities()
-            if given.has_probabilities
-            else given.terms[0].frequency[pairs]
+            episodes.behavior_probs.probabilities() if self.has_probabilities else first.frequency[pairs]
         )
-        self.availability.add(pairs, logged, episodes.offsets, weights)
+        add_chances(self.chances, pairs, logged, episodes.offsets, weights)
         parts = [
             residuals.add(terms, episodes, pairs, logged, weights)
-            for residuals, terms in zip(self.residuals, given.terms, strict=True)
+            for residuals, terms in zip(self.residuals, self.terms, strict=True)
         ]
-        parts.append(weights * (episodes.episode_returns - given.mean_return) / given.terms[0].episodes)
-        errors = np.array(parts)
+        errors = np.array([*parts, weights * (episodes.episode_returns - self.mean_return) / first.episodes])
         self.covariance += np.einsum("ie,je->ij", errors, errors)
         if self.units and episodes.unit is not None:
             firsts = episodes.batch.firsts
-            sizes = [weights * np.add.reduceat((t.influence / t.worth)[pairs], firsts) for t in given.terms]
+            sizes = [weights * np.add.reduceat((t.influence / t.worth)[pairs], firsts) for t in self.terms]
             self.units.add(episodes.unit, np.array([*errors, *sizes, weights]))
 
     def merge(self, other: Self, recoding: Recoding) -> None:
         self.covariance += other.covariance
-        self.availability.merge(other.availability)
+        self.chances += other.chances
         if self.units and other.units:
             self.units.merge(other.units)
         for mine, theirs in zip(self.residuals, other.residuals, strict=True):
             mine.merge(theirs)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: vars(self)[name] for name in ("residuals", "availability", "covariance", "units")}
+        return {name: vars(self)[name] for name in ("residuals", "chances", "covariance", "units")}
 
     @np.errstate(all="ignore")
     def spread(self, episodes: float) -> tuple[Floats, Floats, float]:
@@ -154,21 +133,40 @@ class ModelErrors:
         return covariance, freedom, episodes * shares[:, -1] @ shares[:, -1]
 
 
-@dataclass
-class ModelFit(Fit):
-    """`covariance` and `freedom` are of the values: each target's, and then the logging policy's."""
+class ModelBased(Fit):
+    """V = Σ v(S₀) / n, where v solves the Bellman equation in the counted model.
 
-    log: ScoredLog
-    counted: CountedModel
-    intervals: Sequence[ModelInterval]
-    covariance: Floats
-    freedom: Floats
+    A second pass gives each step's residual, for the interval and for the test of the Markov property.
+    `covariance` and `freedom` are of the values: each target's, and then the logging policy's.
+    """
+
     uses_weights = False
+
+    def __init__(self, counts: TransitionCounts, log: ScoredLog) -> None:
+        self.log, self.index = log, SortedIndex.of(log.sample.codes)
+        tabular, model = tabular_policies(log, self.index), counts.mdp(self.index, log.sample.gamma)
+        policies = [PolicyInModel(model, policy) for policy in tabular]
+        terms = [residual_terms(policy) for policy in policies]
+        errors = ModelErrors.of(log.sample, self.index, terms, log.behavior_value, by_unit=bool(log.units))
+        self.covariance, self.freedom, together = errors.spread(effective_size(log.moments[BEHAVIOR])[0])
+        available = availability(errors.chances, model, together)
+        self.intervals: list[ModelInterval] = []
+        for target, residuals in enumerate(errors.residuals):
+            markov, freedom = residuals.markov_test(terms[target], model.visits), self.freedom[target]
+            self.intervals.append(ModelInterval(policies[target], residuals, markov, available, freedom, log))
+
+        self.objections = [note for named in enumerate(log.names) if (note := self._failure(*named))]
+        self.notes = list(time_limit_notes(log, model.limit))
+        if not self.objections:
+            self.notes += [note for named in enumerate(log.names) for note in self._cautions(*named)]
+            if log.refuted:
+                message = "The model rests on the target's probabilities, which may be the wrong ones."
+                self.objections = [Note("model_untrusted", message)]
 
     def value(self, target: int) -> float:
         """NaN where it would be a guess from the first step, or where most episodes would never end."""
         if target == BEHAVIOR:
-            return float(weighted(self.log.moments[BEHAVIOR])[0])
+            return self.log.behavior_value
         policy = self.intervals[target].policy
         return np.nan if policy.baseless or policy.caught > 0.5 else policy.value
 
@@ -181,11 +179,11 @@ class ModelFit(Fit):
         )
         if all(self.intervals[p].markov.testable for p in (target, minus) if p not in (None, BEHAVIOR)):
             return low, high
-        least, most = default_interval(self.log, target, level, minus)
+        least, most = self.log.default_interval(target, level, minus)
         return np.minimum(low, least), np.maximum(high, most)
 
     def _own_interval(self, policy: int, level: float) -> Ends:
-        logged = default_interval(self.log, BEHAVIOR, level)
+        logged = self.log.default_interval(BEHAVIOR, level)
         if policy == BEHAVIOR or np.isnan(logged[0]):
             return logged
         return self.intervals[policy].interval(self.covariance[policy, policy], level)
@@ -205,20 +203,6 @@ class ModelFit(Fit):
         gap = points[0] - points[1]
         return gap - margin - below[0] - above[1], gap + margin + above[0] + below[1]
 
-    def diagnose(self) -> tuple[list[Note], list[Note]]:
-        """The objections to the model, and the notes on it."""
-        log, notes = self.log, []
-        objections = [note for named in enumerate(log.names) if (note := self._failure(*named))]
-        if (limit := self.counted.mdp.limit) and not log.extremes.time_limit:
-            message = f"Episodes pile up at {limit:,} steps, which the model takes for a time limit."
-            notes.append(Note("time_limit", message))
-        if not objections:
-            notes += [note for named in enumerate(log.names) for note in self._cautions(*named)]
-            if log.refuted:
-                message = "The model rests on the target's probabilities, which may be the wrong ones."
-                objections.append(Note("model_untrusted", message))
-        return objections, notes
-
     def _failure(self, target: int, name: str) -> Note | None:
         """Why the model's value of this target cannot be the answer."""
         if self.intervals[target].policy.baseless:
@@ -237,11 +221,10 @@ class ModelFit(Fit):
         )
         if (markov := self.intervals[target].markov).failed:
             return Note("not_markov", f"The state is not Markov: {markov.reason}, {remedy}")
-        least, most = default_interval(self.log, target, CONTRADICTION_LEVEL)
-        if max(least - value, value - most) > 1e-10 * abs(value):
+        if interval := contradiction(self.log, target, value, 1e-10 * abs(value)):
             return Note(
                 "not_markov",
-                f"Importance sampling contradicts the model: its 99.9% interval is {span(least, most)}. The "
+                f"Importance sampling contradicts the model: its 99.9% interval is {interval}. The "
                 f"state is probably not Markov, {remedy}",
             )
         return None
@@ -272,7 +255,7 @@ class ModelFit(Fit):
 
     def tables(self, weighted: ValueTables) -> ValueTables:
         """A v that is all guess is null."""
-        index, interval, level = self.counted.index, self.intervals[0], self.log.level
+        index, interval, level = self.index, self.intervals[0], self.log.level
         (v, q), (of_v, of_q) = interval.policy.tables, interval.table_intervals(self.log.single_look(level))
         v, names = np.where(interval.policy.unknown == 1, np.nan, v), ("value", "ci_low", "ci_high")
         tables = weighted.with_columns(
@@ -285,5 +268,8 @@ class ModelFit(Fit):
                 for name, values in zip(names, (q, *of_q), strict=True)
             ],
         )
-        unknown = np.isnan(default_interval(self.log, BEHAVIOR, level)[0])
+        unknown = np.isnan(self.log.default_interval(BEHAVIOR, level)[0])
         return tables.without_intervals() if unknown else tables
+
+
+MODEL = BuiltIn("model", TransitionCounts, ModelBased, with_rare_states="fitted_model.MODEL")

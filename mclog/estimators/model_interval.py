@@ -5,7 +5,6 @@ whatever may follow an action where the log could not show it, and a time limit 
 """
 
 from functools import cached_property
-from typing import Self
 
 import numpy as np
 
@@ -19,7 +18,8 @@ from mclog.stats.return_bounds import UNBOUNDED
 
 
 @kernel
-def _add_chances(sums: Floats, pairs: Ints, logged: Floats, offsets: Ints, weights: Floats) -> None:
+def add_chances(sums: Floats, pairs: Ints, logged: Floats, offsets: Ints, weights: Floats) -> None:
+    """For each pair: its rows where b is 1, Σ 1/b, and Σ 1/b²."""
     for episode, w in enumerate(weights):
         for t in range(offsets[episode], offsets[episode + 1]):
             inverse = w / max(logged[t], 1e-100)
@@ -28,37 +28,23 @@ def _add_chances(sums: Floats, pairs: Ints, logged: Floats, offsets: Ints, weigh
             sums[pairs[t], 2] += inverse * inverse
 
 
-class Availability:
-    """In what share of its state's rows each action could have been taken.
+def availability(chances: Floats, model: TabularMDP, together: float) -> Floats:
+    """In what share of its state's rows each action could have been taken, from the sums of `add_chances`.
 
     The state may hide that some rows had no choice, or fewer. What the action would have earned there is as
-    unknown as if it had never been logged.
+    unknown as if it had never been logged. A row where b is 1 allowed no other action, and Σ 1/b estimates
+    the rows that allowed this one. So many episodes may have been given an action `together`, as one unit's.
     """
-
-    def __init__(self, pairs: int) -> None:
-        self.sums = np.zeros((pairs, 3))
-
-    def add(self, pairs: Ints, logged: Floats, offsets: Ints, weights: Floats) -> None:
-        _add_chances(self.sums, pairs, logged, offsets, weights)
-
-    def merge(self, other: Self) -> None:
-        self.sums += other.sums
-
-    def shares(self, model: TabularMDP, together: float) -> Floats:
-        """A row where b is 1 allowed no other action. And Σ 1/b estimates the rows that allowed this one.
-
-        So many episodes may have been given an action `together`, as those of one unit.
-        """
-        (forced, total, squares), rows = self.sums.T, model.by_state(model.visits * model.worth)[model.state]
-        # Poisson's upper bound, at four standard errors.
-        at_most = total + 4 * np.sqrt(together * squares) + 16 * together * squares / total
-        return np.minimum(1 - (model.by_state(forced)[model.state] - forced) / rows, at_most / rows)
+    (forced, total, squares), rows = chances.T, model.by_state(model.visits * model.worth)[model.state]
+    # Poisson's upper bound, at four standard errors.
+    at_most = total + 4 * np.sqrt(together * squares) + 16 * together * squares / total
+    return np.minimum(1 - (model.by_state(forced)[model.state] - forced) / rows, at_most / rows)
 
 
 class ModelInterval:
     """The intervals of one policy's value and tables.
 
-    `available` is each pair's share by `Availability`, and `freedom` the degrees of freedom of the variance.
+    `available` is each pair's share by `availability`, and `freedom` the degrees of freedom of the variance.
     """
 
     def __init__(

@@ -7,11 +7,9 @@ from typing import Any
 
 from mclog.diagnostics.overlap import TargetProbs
 from mclog.diagnostics.propensity import PropensitySums
-from mclog.errors import UsageError
-from mclog.estimators.base import Estimator
-from mclog.estimators.clipping import ClippedWeight
-from mclog.estimators.importance_sampling import Auto, ReturnSums
-from mclog.estimators.other_intervals import BettingBound
+from mclog.estimators.base import BuiltIn, Estimator
+from mclog.estimators.bound import BettingBound
+from mclog.estimators.importance_sampling import AUTO, ReturnSums
 from mclog.estimators.risk import ReturnDistributions
 from mclog.estimators.segments import Segments, segment_columns
 from mclog.estimators.settings import Settings
@@ -61,8 +59,8 @@ class PassPlan:
 
 
 def plan_pass(log: Log, choices: Sequence[TargetSpec], settings: Settings, extras: Extras) -> PassPlan:
-    count, estimators = len(choices), (settings.estimators if choices else ()) or [Auto()]
-    _refuse_clashes(log, count, settings)
+    count, estimators = len(choices), (settings.estimators if choices else ()) or [AUTO]
+    settings.refuse_clashes(log, count)
     columns = {each.name: set(getattr(each.accumulator(count), "columns", ())) for each in estimators}
     needs, blanks = extras.needs | _needs(log, columns), dict[Any, Blank]()
     if extras.by:
@@ -80,12 +78,12 @@ def plan_pass(log: Log, choices: Sequence[TargetSpec], settings: Settings, extra
         view = view_for(log, choices, needs)
     discrete = "action" in log.roles and not log.reading.get("density")
     untabular = _UNTABULAR.get(rare or "" if discrete else "actions")
-    fitted_behavior = bool(choices) and fits_behavior(view)
-    if fitted_behavior or (counting and rare == "states" and labels.actions):
-        forms = (_on_features(each, fitted_behavior, rare == "states" and discrete) for each in estimators)
-        fitted = {new.name: new for new in forms}
-        if list(fitted.values()) != list(estimators):
-            return plan_pass(log, choices, replace(settings, estimators=tuple(fitted.values())), extras)
+    situation = rare == "states" and labels.actions, bool(choices) and fits_behavior(view)
+    forms = [each.form(*situation) if isinstance(each, BuiltIn) else each for each in estimators]
+    if forms != list(estimators):
+        # Of two with one name, the one that was asked for by that name stands.
+        named = {each.name: each for each in forms} | {e.name: e for e in forms if e in estimators}
+        return plan_pass(log, choices, replace(settings, estimators=tuple(named.values())), extras)
 
     skipped = None if extras.tables else rare
     pair_table = extras.tables is not False and labels.actions and not skipped
@@ -97,8 +95,6 @@ def plan_pass(log: Log, choices: Sequence[TargetSpec], settings: Settings, extra
         blanks["propensity"] = partial(PropensitySums, count)
     if settings.interval == "bound" and settings.return_range:
         blanks["bound"] = partial(BettingBound, count, *settings.return_range)
-    if cap := log.reading.get("clip"):
-        blanks["clipped"] = partial(ClippedWeight, count, cap)
     if settings.quantiles or settings.cvar:
         blanks["risk"] = partial(ReturnDistributions, count, settings.quantiles, settings.cvar)
 
@@ -111,45 +107,6 @@ def plan_pass(log: Log, choices: Sequence[TargetSpec], settings: Settings, extra
     }
     blanks = {**of_rewards, **blanks, **extras.blanks}
     return PassPlan(view, blanks, estimators, owners, bool(counting), untabular, rare)
-
-
-def _on_features(estimator: Estimator, fitted_behavior: bool, rare_states: bool) -> Estimator:
-    """The form that an estimator takes where models are fitted to the features.
-
-    The errors of fitted probabilities bias importance sampling. A doubly robust estimate feels only their
-    product with the errors of q, so it is the default there.
-    """
-    from mclog.estimators.doubly_robust import DoublyRobust
-    from mclog.estimators.fitted_model import FittedModel
-    from mclog.estimators.fitted_reward import FittedDoublyRobust
-    from mclog.estimators.model_based import ModelBased
-
-    if isinstance(estimator, ModelBased) and rare_states:
-        return FittedModel()
-    if isinstance(estimator, DoublyRobust) and not estimator.column_q:
-        return FittedDoublyRobust(estimator.name, estimator.normalised)
-    return FittedDoublyRobust() if fitted_behavior and estimator.name == "auto" else estimator
-
-
-def _refuse_clashes(log: Log, targets: int, settings: Settings) -> None:
-    if settings.q_columns not in (0, targets):
-        raise UsageError(f"give --q-column and --v-column once for each target: {targets} here.")
-    if len(log.reward_names) > 1 and (settings.q_columns or settings.interval == "bound"):
-        option = "--q-column" if settings.q_columns else "--interval bound"
-        raise UsageError(f"{option} belongs to one reward. Score the rewards one at a time.")
-    if settings.interval == "bound" and "sample_weight" in log.roles:
-        raise UsageError(
-            f"--interval bound needs episodes that count alike, and {log.roles['sample_weight']} gives "
-            "them sample weights. Use the default interval."
-        )
-    if settings.detect and not (targets and settings.detect.number):
-        raise UsageError(
-            "--detect takes a difference other than 0, between a --target and the logging policy."
-        )
-    if settings.requirements and not targets:
-        raise UsageError("a requirement is of a target's difference from the logging policy. Give --target.")
-    for requirement in settings.requirements:
-        requirement.reward_among(log.reward_names)
 
 
 def _needs(log: Log, columns: Mapping[str, set[str]]) -> Needs:

@@ -1,23 +1,22 @@
 """Per-decision importance sampling (Sutton and Barto, §5.9): a reward has the ratios up to its own step."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Self
 
 import numpy as np
 
-from mclog.compiled import Floats, Ints
-from mclog.estimators.base import BEHAVIOR, Ends, Fit, ScoredLog
-from mclog.estimators.importance_sampling import GroupedReturns, default_interval
+from mclog.compiled import Floats
+from mclog.estimators.base import BEHAVIOR, BuiltIn, Ends, Fit, ScoredLog
+from mclog.estimators.importance_sampling import GroupedCells, GroupedReturns
 from mclog.log.codes import Recoding
-from mclog.log.episodes import Episodes
+from mclog.log.episodes import Blank, Episodes
 from mclog.stats.bootstrap import MOST_GROUPS, resampled_mean, resampled_normalised, resamples
 from mclog.stats.intervals import doubt
-from mclog.stats.moments import UNWEIGHTED, WeightedMoments, add_samples, empty_cells, merged, weighted
+from mclog.stats.moments import WeightedMoments, weighted
 from mclog.stats.paired import Paired, PairedSums
 from mclog.stats.steps import StepSums, normalised_total
-from mclog.stats.weights import times, weigh
+from mclog.stats.weights import weigh
 
 # The bootstrap keeps sums for each step of each group, so long episodes leave room for fewer groups.
 _STEP_CELLS, _FEWEST_GROUPS = 1 << 18, 32
@@ -26,43 +25,48 @@ _STEP_CELLS, _FEWEST_GROUPS = 1 << 18, 32
 class PerDecisionSums:
     """Sums of start + Σₜ γᵗ wₜ termₜ, within so many random `groups` of episodes.
 
-    Here the terms are the rewards, and the start is 0. `cells` has the episodes' own estimates under a
-    target's number. `paired` has what their intervals need.
+    Here the terms are the rewards, and the start is 0. `estimates` has the episodes' own, and `paired` what
+    their intervals need.
     """
 
     def __init__(self, targets: int, groups: int = 1) -> None:
-        self.groups, self.steps = groups, [StepSums(groups) for _ in range(targets)]
-        keys = (*range(targets), *(("start", target) for target in range(targets)))
-        self.cells: dict[object, WeightedMoments] = {key: empty_cells(groups) for key in keys}
+        self.steps = [StepSums(groups) for _ in range(targets)]
+        self.starts, self.estimates = GroupedCells(targets, groups), GroupedCells(targets, groups)
         self.paired = PairedSums(targets, baseline=False)
 
-    def terms(self, episodes: Episodes, target: int, groups: Ints) -> tuple[Floats, Floats]:
+    def regrouped(self, groups: int) -> Blank:
+        """Makes empty sums of the same terms."""
+        return partial(PerDecisionSums, len(self.steps), groups)
+
+    def terms(self, episodes: Episodes, target: int) -> tuple[Floats, Floats]:
         """Each row's term, and each episode's start."""
         return episodes.reward, np.zeros(len(episodes))
 
     @np.errstate(all="ignore")
     def update(self, episodes: Episodes) -> None:
-        groups, mass, targets = episodes.groups(self.groups), episodes.sample_weight, []
+        groups, targets = episodes.groups(self.starts.groups), []
         for target, steps in enumerate(self.steps):
-            weights, (terms, start) = episodes.weights(target), self.terms(episodes, target, groups)
+            weights, (terms, start) = episodes.weights(target), self.terms(episodes, target)
             estimates = start + weigh(terms, weights.ratios, episodes.offsets, episodes.gamma).per_decision
-            steps.add(terms, weights.ratios, episodes.offsets, groups, mass)
-            add_samples(self.cells["start", target], groups, start, times(UNWEIGHTED, mass))
-            add_samples(self.cells[target], groups, estimates, times(UNWEIGHTED, mass))
+            steps.add(terms, weights.ratios, episodes.offsets, groups, episodes.sample_weight)
+            self.starts.add(target, episodes, start)
+            self.estimates.add(target, episodes, estimates)
             targets.append(weights.whole._replace(estimates=estimates))
         self.paired.add(episodes.logged, targets)
 
     def merge(self, other: Self, recoding: Recoding) -> None:
         for mine, theirs in zip(self.steps, other.steps, strict=True):
             mine.merge(theirs)
-        groups = np.arange(self.groups)
+        self.starts.merge(other.starts, recoding)
+        self.estimates.merge(other.estimates, recoding)
         self.paired.merge(other.paired)
-        self.cells = {key: merged(cells, groups, other.cells[key]) for key, cells in self.cells.items()}
 
 
 @dataclass
-class PerDecisionFit(Fit):
-    """With `normalised`, each step's weights are divided by their sum. `blank` makes sums of the same kind.
+class PerDecisionIS(Fit):
+    """V = Σₜ γᵗ Σ wₜ Rₜ₊₁ / n, where wₜ is the product of the ratios up to and including step t.
+
+    If `normalised`, V = Σₜ γᵗ (Σ wₜ Rₜ₊₁ / Σ wₜ). An ended episode stays in Σ wₜ with its last weight.
 
     The interval is that of the mean of the episodes' own estimates. Where the weights are heavy, and where it
     is the narrower, the default interval stands.
@@ -70,8 +74,7 @@ class PerDecisionFit(Fit):
 
     sums: PerDecisionSums
     log: ScoredLog
-    normalised: bool
-    blank: Callable[[int, int], PerDecisionSums] = PerDecisionSums
+    normalised: bool = False
 
     @cached_property
     def steps(self) -> list[WeightedMoments]:
@@ -79,8 +82,8 @@ class PerDecisionFit(Fit):
 
     def value(self, target: int) -> float:
         if not self.normalised:
-            return float(weighted(self.sums.cells[target])[0])
-        start = float(weighted(self.sums.cells["start", target])[0])
+            return float(weighted(self.sums.estimates[target])[0])
+        start = float(weighted(self.sums.starts[target])[0])
         return start + normalised_total(self.steps[target], self.log.sample.gamma)
 
     @cached_property
@@ -91,7 +94,7 @@ class PerDecisionFit(Fit):
         if not all(self.trusted(policy) for policy in (target, minus) if policy not in (None, BEHAVIOR)):
             return None
         (low,), (high,) = self.paired.interval(target, level, minus)
-        least, most = default_interval(self.log, target, level, minus)
+        least, most = self.log.default_interval(target, level, minus)
         return (low, high) if high - low < most - least else None
 
     def trusted(self, target: int) -> bool:
@@ -101,34 +104,20 @@ class PerDecisionFit(Fit):
     def resampled(self) -> dict[int, Floats]:
         log, sample = self.log, self.log.sample
         count = min(max(_STEP_CELLS // log.extremes.longest, _FEWEST_GROUPS), MOST_GROUPS)
-        returns, sums = sample.reduce(
-            partial(GroupedReturns, 0, count), partial(self.blank, len(log.targets), count)
-        )
+        returns, sums = sample.reduce(partial(GroupedReturns, 1, count), self.sums.regrouped(count))
         draws, sizes = resamples(returns[BEHAVIOR]["visits"], sample.seed), returns[BEHAVIOR]["w"]
 
         def values(target: int) -> Floats:
             if not self.normalised:
-                return resampled_mean(draws, sums.cells[target], sizes)
-            start = resampled_mean(draws, sums.cells["start", target], sizes)
+                return resampled_mean(draws, sums.estimates[target], sizes)
+            start = resampled_mean(draws, sums.starts[target], sizes)
             return start + resampled_normalised(draws, sums.steps[target].cells(), sample.gamma)
 
         behavior = resampled_mean(draws, returns[BEHAVIOR], sizes)
         return {BEHAVIOR: behavior} | {target: values(target) for target in log.targets}
 
 
-class PerDecisionIS:
-    """V = Σₜ γᵗ Σ wₜ Rₜ₊₁ / n, where wₜ is the product of the ratios up to and including step t."""
-
-    name, accumulator = "per_decision", PerDecisionSums
-
-    def fit(self, sums: PerDecisionSums, log: ScoredLog) -> Fit:
-        return PerDecisionFit(sums, log, normalised=False)
-
-
-class WeightedPerDecisionIS:
-    """V = Σₜ γᵗ (Σ wₜ Rₜ₊₁ / Σ wₜ). An episode that has ended stays in Σ wₜ with its last weight."""
-
-    name, accumulator = "weighted_per_decision", PerDecisionSums
-
-    def fit(self, sums: PerDecisionSums, log: ScoredLog) -> Fit:
-        return PerDecisionFit(sums, log, normalised=True)
+PER_DECISION = BuiltIn("per_decision", PerDecisionSums, PerDecisionIS)
+WEIGHTED_PER_DECISION = BuiltIn(
+    "weighted_per_decision", PerDecisionSums, partial(PerDecisionIS, normalised=True)
+)

@@ -2,22 +2,22 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from importlib import import_module
 from typing import Any, Self
 
 import numpy as np
 
 from mclog.errors import UsageError
 from mclog.estimators import ESTIMATORS, INTERVALS
-from mclog.estimators.base import Estimator
+from mclog.estimators.base import BuiltIn, Estimator
 from mclog.estimators.gate import Margin, Requirement, requirements
+from mclog.log.log import Log
 from mclog.options import check_choice, check_number
 from mclog.policies.holdout import Holdout
 
 
 @dataclass(frozen=True)
 class Settings:
-    """The first of the `estimators` is the headline. With none, weighted importance sampling is."""
+    """The first of the `estimators` is the headline. With none, `auto` is."""
 
     gamma: float = 1.0
     level: float = 0.95
@@ -67,6 +67,29 @@ class Settings:
             detect=None if detect is None else Margin.checked("--detect", detect),
         )
 
+    def refuse_clashes(self, log: Log, targets: int) -> None:
+        """With this log, and with so many targets."""
+        if self.q_columns not in (0, targets):
+            raise UsageError(f"give --q-column and --v-column once for each target: {targets} here.")
+        if len(log.reward_names) > 1 and (self.q_columns or self.interval == "bound"):
+            option = "--q-column" if self.q_columns else "--interval bound"
+            raise UsageError(f"{option} belongs to one reward. Score the rewards one at a time.")
+        if self.interval == "bound" and "sample_weight" in log.roles:
+            raise UsageError(
+                f"--interval bound needs episodes that count alike, and {log.roles['sample_weight']} gives "
+                "them sample weights. Use the default interval."
+            )
+        if self.detect and not (targets and self.detect.number):
+            raise UsageError(
+                "--detect takes a difference other than 0, between a --target and the logging policy."
+            )
+        if self.requirements and not targets:
+            raise UsageError(
+                "a requirement is of a target's difference from the logging policy. Give --target."
+            )
+        for requirement in self.requirements:
+            requirement.reward_among(log.reward_names)
+
 
 def several(given: object, *, split: bool = True) -> list[Any]:
     """A keyword that takes one value or a list. With `split`, text is cut at its commas."""
@@ -76,8 +99,7 @@ def several(given: object, *, split: bool = True) -> list[Any]:
 
 
 def built_in(name: str) -> Estimator:
-    module, kind = ESTIMATORS[name].split(".")
-    return getattr(import_module(f"mclog.estimators.{module}"), kind)()
+    return BuiltIn.at(ESTIMATORS[name])
 
 
 def _estimators(given: object, columns: list[tuple[str, str]]) -> tuple[Estimator, ...]:
@@ -93,10 +115,9 @@ def _estimators(given: object, columns: list[tuple[str, str]]) -> tuple[Estimato
             check_choice("estimator", name, (*ESTIMATORS, "all"))
             found |= {each: built_in(each) for each in (ESTIMATORS if name == "all" else [name])}
     if columns:
-        from mclog.estimators.doubly_robust import ColumnQ, DoublyRobust
+        from mclog.estimators.doubly_robust import ColumnQ
 
-        column_q = ColumnQ(columns)
-        robust = {n: replace(e, column_q=column_q) for n, e in found.items() if isinstance(e, DoublyRobust)}
+        robust = {each.name: each for each in ColumnQ(columns).estimators() if each.name in found}
         if not robust:
             raise UsageError("--q-column and --v-column serve only the doubly robust estimators. Name one.")
         found |= robust

@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from mclog.compiled import Floats
-from mclog.log.bins import as_lists
+from mclog.log.bins import as_lists, is_vector
 
 # Of a column of text, only so many of the commonest values are told apart: in `matrix`, and in `plain`.
 MOST_CATEGORIES, MOST_INDICATORS = 1000, 50
@@ -66,6 +66,32 @@ class Encoder:
             for place, known in self.categories.items()
         ]
         return np.hstack([np.nan_to_num(numbers), np.isnan(numbers[:, self._gappy]), *indicators])
+
+    def decoded(self, matrix: Floats, like: pl.DataFrame) -> pl.DataFrame:
+        """The reverse of `matrix`. `like` gives the types, and the values that a matrix cannot hold."""
+        places = {name: place for place, name in enumerate(self.names)}
+
+        def restored(column: pl.Series, name: str) -> pl.Series:
+            if is_vector(column.dtype):
+                lists = as_lists(column)
+                names = [f"{name}[{i}]" for i in range(lists.list.len().fill_null(0).to_numpy().max())]
+                parts = [
+                    restored(lists.list.get(i, null_on_oob=True), n).alias(n) for i, n in enumerate(names)
+                ]
+                joined = pl.concat_list(pl.all()).list.head(pl.lit(lists.list.len()))
+                return pl.DataFrame(parts).select(joined).to_series().cast(column.dtype) if parts else column
+            if name not in places or column.dtype in (pl.Binary, pl.Null):
+                return column
+            values = pl.Series(
+                matrix[:, places[name]], nan_to_null=not column.dtype.is_float() or column.has_nulls()
+            )
+            if (known := self.categories.get(places[name])) is not None:
+                rare = column.set(column.is_in(known.implode()).fill_null(False), None)
+                return known.gather(values.cast(pl.UInt32)).fill_null(rare)
+            counts = values.cast(pl.Int64) if column.dtype.is_temporal() else values
+            return counts.cast(column.dtype, strict=False)
+
+        return pl.DataFrame([restored(column, column.name).alias(column.name) for column in like])
 
 
 def _commonest(column: pl.Series) -> pl.Series:

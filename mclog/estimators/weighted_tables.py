@@ -1,4 +1,4 @@
-"""The tables of a discounted task whose episodes were cut off, as if they had gone on."""
+"""The tables of a scored log. Where a discounted task was cut off, they are as if it had gone on."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -40,19 +40,35 @@ class EarlyVisits:
         self.cuts.merge(other.cuts, recoding)
 
 
-def uncut_tables(visits: Visits, tabulate: Callable[[Visits], ValueTables], log: ScoredLog) -> ValueTables:
+def weighted_tables(visits: Visits, log: ScoredLog) -> ValueTables:
+    is_cut = log.extremes.truncated and log.extremes.longest > 1 and 0 < log.sample.gamma < 1
+    return _uncut_tables(visits, log) if is_cut else _tables(visits, log)
+
+
+def _tables(visits: Visits, log: ScoredLog) -> ValueTables:
+    codes = log.sample.codes
+    here, later = np.zeros(codes.state_count), 0.0
+    if visits.off_policy and log.target_probs:
+        here = log.target_probs.unsupported(0, codes)
+        later = float(log.paired.unlogged(0)[0]) * (log.extremes.longest > 1)
+    return visits.tables(codes, log.bounds, log.single_look(log.level), here, later)
+
+
+def _uncut_tables(visits: Visits, log: ScoredLog) -> ValueTables:
     """A return that is cut short lacks a share of some state's value, which lies among those of the rows.
 
     It takes a pass. The other columns, and the greedy actions, stay the textbook's.
     """
     assert visits.states is not None
-    tables = tabulate(visits)
+    tables = _tables(visits, log)
     blank = partial(Visits, visits.off_policy, visits.states.every, pairs=visits.pairs is not None)
     tolerance = 0.5 / np.sqrt(tables.state_rows["visits"].to_numpy().mean())
     (early,) = log.sample.reduce(partial(EarlyVisits, blank, log.extremes.longest_truncated, tolerance))
     parts = [
         (rows[_COLUMNS].to_numpy().T, cuts["value"].to_numpy())
-        for rows, cuts in zip(tabulate(early.returns).parts(), tabulate(early.cuts).parts(), strict=True)
+        for rows, cuts in zip(
+            _tables(early.returns, log).parts(), _tables(early.cuts, log).parts(), strict=True
+        )
     ]
     seen, kept = np.concatenate([(rows[0], 1 - cuts) for rows, cuts in parts], axis=1)
     if not (known := kept > 0).any():

@@ -1,16 +1,13 @@
-"""`--interval bound` and `--interval bootstrap`, which stand in for an estimator's own intervals."""
+"""`--interval bound`, which stands in for an estimator's own intervals."""
 
-from collections.abc import Mapping
 from typing import Self
 
 import numpy as np
 
-from mclog.compiled import Floats
 from mclog.estimators.base import Ends
 from mclog.log.codes import Recoding
 from mclog.log.episodes import Episodes
 from mclog.stats.betting import GRID, histogram, lower_bound
-from mclog.stats.bootstrap import percentiles
 
 
 class BettingBound:
@@ -41,11 +38,3 @@ class BettingBound:
         first, second = self.low + above * (self.high - self.low), self.high - below * (self.high - self.low)
         # They cross only where one of them has failed.
         return min(first, second), max(first, second)
-
-
-@np.errstate(invalid="ignore")
-def bootstrap_interval(
-    values: Mapping[int, Floats], policy: int, level: float, minus: int | None = None
-) -> Ends:
-    """Percentiles of each policy's `values` over the resamples."""
-    return percentiles(values[policy] - (0 if minus is None else values[minus]), level)

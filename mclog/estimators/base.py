@@ -12,7 +12,6 @@ from mclog.diagnostics.overlap import TargetProbs
 from mclog.estimators.value_tables import ValueTables
 from mclog.log.episodes import Accumulator, Episodes
 from mclog.log.sample import Sample
-from mclog.policies.fitted import FittedBehavior
 from mclog.results.values import Note
 from mclog.stats.intervals import sequential_level
 from mclog.stats.moments import WeightedMoments, weighted
@@ -65,7 +64,7 @@ class ScoredLog:
 
     def in_doubt(self, target: int) -> bool:
         """Whether its weights alone can give no interval: they are refuted, or their b was fitted."""
-        return target in self.refuted or isinstance(self.sample.behavior, FittedBehavior)
+        return target in self.refuted or bool(fitted_rows(self.sample))
 
     def single_look(self, level: float) -> float:
         """The level of one look at the log that gives this level over all of them."""
@@ -177,6 +176,11 @@ class BuiltIn:
     def form(self, rare_states: bool, fitted_behavior: bool) -> "BuiltIn":
         place = (rare_states and self.with_rare_states) or (fitted_behavior and self.with_fitted_behavior)
         return self.at(place) if place else self
+
+
+def fitted_rows(sample: Sample) -> int:
+    """The rows that a classifier learned the logging policy from, or 0."""
+    return getattr(sample.behavior, "fitted_rows", 0)
 
 
 def sample_weights(episodes: Episodes) -> Floats:

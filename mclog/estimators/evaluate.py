@@ -11,7 +11,7 @@ import numpy as np
 
 from mclog.diagnostics.propensity import PropensitySums, PropensityTest, test_propensities
 from mclog.errors import MclogError, UsageError
-from mclog.estimators.base import BEHAVIOR, Ends, Fit, NoModel, ScoredLog
+from mclog.estimators.base import BEHAVIOR, Ends, Fit, NoModel, ScoredLog, fitted_rows
 from mclog.estimators.importance_sampling import ReturnSums, default_fit
 from mclog.estimators.pass_plan import Extras, PassPlan, plan_pass
 from mclog.estimators.settings import Settings
@@ -19,8 +19,8 @@ from mclog.log.episodes import Blank
 from mclog.log.intake import Intake
 from mclog.log.log import Log
 from mclog.log.sample import Accumulators, OfReward, Sample
-from mclog.policies.binding import Fingerprinting, bound, first_pass, held_out, learned_here
-from mclog.policies.fitted import FittedBehavior
+from mclog.policies.binding import bound, first_pass, held_out, learned_here
+from mclog.policies.holdout import Fingerprint
 from mclog.policies.specs import TargetSpec
 from mclog.results.check import Finding
 from mclog.results.page import figure
@@ -136,22 +136,34 @@ class Evaluation:
         return PolicyValue(**vars(self.estimate(policy, self.log.level)), **vars(risk))
 
 
-def evaluate(log: Log, choices: Sequence[TargetSpec], settings: Settings, extras: Extras) -> Evaluation:
-    """Score the targets that `choices` describe, and the logging policy."""
+def evaluate(
+    log: Log,
+    choices: Sequence[TargetSpec],
+    settings: Settings,
+    extras: Extras,
+    earlier: Evaluation | None = None,
+) -> Evaluation:
+    """Score the targets that `choices` describe, and the logging policy.
+
+    An `earlier` evaluation of the same targets and episodes spares the first pass, if it has all the sums.
+    """
     plan = plan_pass(log, choices, settings, extras)
     sample = bound(plan.view, choices, settings.gamma, settings.seed, weighed="propensity" in plan.blanks)
     sample, tests, learned = _scored_episodes(sample, choices, settings, extras)
     is_held_out, sample = bool(sample.filters), sample.where(extras.keep) if extras.keep else sample
-    sample, intake = first_pass(
-        sample, plan.blanks, settings.missing_states, faults_allowed=extras.faults_allowed
-    )
+    if earlier and all(key in earlier.sums for key in plan.blanks):
+        sample, intake = earlier.log.sample, earlier.intake
+    else:
+        sample, intake = first_pass(
+            sample, plan.blanks, settings.missing_states, faults_allowed=extras.faults_allowed
+        )
     sums = intake.summary
     _refuse_nothing_to_score(sample, intake)
 
     refuted = set(range(len(choices)) if tests and tests[0].problems else ())
     if "propensity" in sums:
         skip: Container[int] = learned if extras.faults_allowed else ()
-        if isinstance(sample.behavior, FittedBehavior):  # whose errors raise the mean weight a little
+        if fitted_rows(sample):  # the errors of a fitted b raise the mean weight a little
             skip = range(len(choices))
         tests.append(test_propensities(sums["propensity"], behavior_column(log), sample.targets, skip=skip))
         refuted |= tests[-1].refuted
@@ -191,7 +203,7 @@ def evaluate(log: Log, choices: Sequence[TargetSpec], settings: Settings, extras
 
 def whole_log_blanks(keyed_by: frozenset[str], *, weighed: bool) -> dict[str, Blank]:
     """What must be known of every episode, though a learned policy is scored on only some."""
-    blanks: dict[str, Blank] = {"fingerprint": partial(Fingerprinting, keyed_by)}
+    blanks: dict[str, Blank] = {"fingerprint": partial(Fingerprint, keyed_by)}
     return blanks | ({"propensity": partial(PropensitySums, 0)} if weighed else {})
 
 
@@ -207,7 +219,7 @@ def _scored_episodes(
     if (whole := extras.whole_log) is None:
         blanks, untargeted = whole_log_blanks(keyed_by, weighed=True), replace(sample, targets=())
         whole = first_pass(untargeted, blanks, "error", faults_allowed=extras.faults_allowed)[1].summary
-    fingerprint = whole["fingerprint"].fingerprint
+    fingerprint = whole["fingerprint"]
     if not settings.in_sample:
         sample = held_out(sample, choices, fingerprint)
     column = behavior_column(sample.view.log)

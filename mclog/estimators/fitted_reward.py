@@ -14,7 +14,7 @@ import polars as pl
 
 from mclog.compiled import Floats, Ints
 from mclog.errors import MclogError, UsageError
-from mclog.estimators.base import BEHAVIOR, Ends, Fit, NoModel, ScoredLog
+from mclog.estimators.base import BEHAVIOR, Ends, Fit, NoModel, ScoredLog, fitted_rows
 from mclog.estimators.doubly_robust import CorrectionSums, both_estimators
 from mclog.estimators.per_decision import PerDecisionIS
 from mclog.features.encoding import Encoder
@@ -24,7 +24,6 @@ from mclog.log.batch import Batch
 from mclog.log.codes import Recoding
 from mclog.log.episodes import Episodes
 from mclog.log.sample import Sample
-from mclog.policies.fitted import FittedBehavior
 from mclog.policies.targets import Policy
 from mclog.stats.steps import step_numbers
 
@@ -142,10 +141,8 @@ class FittedBehaviorFit(PerDecisionIS):
 
     def interval(self, target: int, level: float, minus: int | None = None) -> Ends:
         ends = np.ravel(self.paired.interval(target, level, minus))
-        behavior = self.log.sample.behavior
-        assert isinstance(behavior, FittedBehavior)
         if np.isfinite(ends).all():
-            outgrown = max(self.log.extremes.steps / behavior.rows, 1)
+            outgrown = max(self.log.extremes.steps / fitted_rows(self.log.sample), 1)
             ends = ends.mean() + (ends - ends.mean()) * _FOR_BIAS * outgrown**0.5
         if super().interval(target, level, minus) is None:
             # Importance sampling is biased here, so its interval may widen this one but not replace it.
@@ -169,7 +166,7 @@ def _fit(sums: Deferred, log: ScoredLog, normalised: bool) -> Fit:
         learner, episodes = learner_for(sample), training_episodes(sample)
         models = [ReturnModel.fitted(learner, episodes, p, n) for n, p in enumerate(sample.targets)]
         (sums.corrections,) = sample.reduce(partial(CorrectionSums, partial(_q_and_v, models), len(models)))
-    kind = FittedBehaviorFit if isinstance(sample.behavior, FittedBehavior) else PerDecisionIS
+    kind = FittedBehaviorFit if fitted_rows(sample) else PerDecisionIS
     return kind(sums.corrections, log, normalised)
 
 

@@ -18,8 +18,8 @@ from mclog.log.episodes import Blank
 from mclog.log.layout import Needs
 from mclog.log.log import Log, View
 from mclog.log.sample import Accumulators, Filter, OfReward, hardly_repeat
+from mclog.policies.behavior import fits_behavior
 from mclog.policies.binding import view_for
-from mclog.policies.fitted import fits_behavior
 from mclog.policies.specs import TargetSpec
 
 _LARGE_LOG = 1_000_000

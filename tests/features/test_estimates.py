@@ -85,6 +85,14 @@ def test_fitted_probabilities_undo_a_logger_that_reads_the_numbers(options):
     assert "Calibration" in said(result, "estimated_behavior")
 
 
+@pytest.mark.parametrize("estimator", ["doubly_robust,auto", "auto,doubly_robust"])
+def test_the_default_for_fitted_probabilities_does_not_displace_ones_own_q(estimator):
+    log = shop(500, lean=1.0).drop("behavior_prob").with_columns(q=0.0, v=0.0)
+    options = {"target": "always:b", "estimate_behavior": True, "q_column": "q", "v_column": "v", **LINEAR}
+    estimates = scored(log, estimator=estimator, **options).target.estimates
+    assert estimates["doubly_robust"] == approx(estimates["ordinary"])
+
+
 def test_a_logger_that_never_explores_gives_no_verdict():
     log = shop(lean=100.0).drop("behavior_prob").with_columns(reward=pl.col("x") ** 2)
     result = scored(log, target="always:b", estimate_behavior=True)

@@ -1,32 +1,62 @@
-"""The reading options, declared once for every command and library call that takes a log."""
+"""How an option is declared and checked, and the options that say how to read a log."""
 
 import math
 import shlex
 from collections.abc import Collection, Mapping, Sequence
 from numbers import Real
-from typing import Annotated, Literal, NamedTuple, TypedDict, get_args, get_origin
+from typing import Annotated, Any, Literal, NamedTuple, TypedDict, get_args, get_origin
 
 from mclog.errors import UsageError
 from mclog.wording import printable
 
+Names = str | Sequence[str] | None
+# These options are shown before the others.
+_LEADING = ("target", "output", "method", "episodes", "policy")
+
 
 class Help(NamedTuple):
     text: str
-    metavar: str = "COL"
+    metavar: str | None = "COL"  # None if only Python can give it
+    default: object = None
     repeatable: bool = False
+    python: str = ""  # what the docstring adds to the text
+
+
+class Option(NamedTuple):
+    """A keyword that is declared as `name: Annotated[kind, Help(...)]`."""
+
+    name: str
+    kind: Any
+    help: Help
+
+    @classmethod
+    def of(cls, name: str, annotation: object) -> "Option":
+        kind, about = get_args(annotation)
+        return cls(name, getattr(kind, "__forward_arg__", kind), about)
+
+    @property
+    def choices(self) -> tuple[str, ...]:
+        """The words that it takes, if it takes only some."""
+        parts = (self.kind, *get_args(self.kind))
+        return next((get_args(part) for part in parts if get_origin(part) is Literal), ())
+
+
+def declared(group: type) -> dict[str, Option]:
+    """The options of a TypedDict, in the order in which they are shown."""
+    names = sorted(group.__annotations__, key=lambda name: name not in _LEADING)
+    return {name: Option.of(name, group.__annotations__[name]) for name in names}
 
 
 class Reading(TypedDict, total=False):
     """How to read a log. A role that is not named is found by its usual column names."""
 
-    episode: Annotated[str | Sequence[str] | None, Help("The episode's id; several columns as a,b.")]
+    episode: Annotated[Names, Help("The episode's id; several columns as a,b.", repeatable=True)]
     step: Annotated[str | None, Help("The step counter.")]
     time: Annotated[str | None, Help("Order an episode's rows by this, and set any step column aside.")]
-    state: Annotated[str | Sequence[str] | None, Help("The state; several columns as a,b,c.")]
+    state: Annotated[Names, Help("The state; several columns as a,b,c.", repeatable=True)]
     action: Annotated[str | None, Help("The action.")]
     reward: Annotated[
-        str | Sequence[str] | None,
-        Help("The reward that followed the action. Repeat it for several; the first leads.", repeatable=True),
+        Names, Help("The reward that followed the action. Of several, the first leads.", repeatable=True)
     ]
     cost: Annotated[str | None, Help("A cost, in place of a reward: it is negated.")]
     behavior_prob: Annotated[
@@ -36,9 +66,9 @@ class Reading(TypedDict, total=False):
     treatment_prob: Annotated[
         str | float | None, Help("Of two actions, the probability of the second (1, true) on every row.")
     ]
-    target_prob: Annotated[str | Sequence[str] | None, Help("The target policy's probability of the action.")]
-    target_logp: Annotated[str | Sequence[str] | None, Help("The same, as a natural logarithm.")]
-    target_action: Annotated[str | None, Help("The action that the target policy would take.")]
+    target_prob: Annotated[Names, Help("The target policy's probability of the action.")]
+    target_logp: Annotated[Names, Help("The same, as a natural logarithm.")]
+    target_action: Annotated[Names, Help("The action that the target policy would take.")]
     available: Annotated[str | None, Help("The actions that could be taken: a list, or their number.")]
     unit: Annotated[str | None, Help("What is independent, such as a user; none for each episode.")]
     sample_weight: Annotated[str | None, Help("How many episodes this one stands for; none for one each.")]
@@ -52,22 +82,19 @@ class Reading(TypedDict, total=False):
     ]
     reward_row: Annotated[
         Literal["same", "next", "last"],
-        Help("The row that holds an action's reward; last for one outcome an episode.  [default: same]"),
+        Help("The row that holds an action's reward; last for one outcome an episode. By default same."),
     ]
     bins: Annotated[
         Mapping[str, int | Sequence[float]] | Sequence[str] | str | None,
-        Help(
-            "Cut a state column, or an element such as obs[2], into N bins or at edges a,b,c.", "COL=N", True
-        ),
+        Help("Cut a state column, or say obs[2], into N bins or at edges a,b,c.", "COL=N", repeatable=True),
     ]
     estimate_behavior: Annotated[bool, Help("Estimate the logging policy's probabilities from the states.")]
     clip: Annotated[float | None, Help("Cap each ratio. The weight that this removes counts as unseen.", "W")]
     bandwidth: Annotated[
         float | None, Help("With --density, how far from --target-action an action counts.", "H")
     ]
-    # Estimators in scikit-learn's style, which only Python can give.
-    regressor: Annotated[object, None]
-    classifier: Annotated[object, None]
+    regressor: Annotated[object, Help("A model in scikit-learn's style, to fit values on features.", None)]
+    classifier: Annotated[object, Help("The same, to fit probabilities.", None)]
     format: Annotated[
         Literal["rllib", "minari", "vw"] | None, Help("Another tool's format, where it is not recognised.")
     ]
@@ -80,24 +107,13 @@ def option(keyword: str, value: object = None) -> str:
 
 
 def checked_reading(reading: Reading) -> Reading:
-    """Refuse a keyword that is no reading option, and a value that is not among its choices."""
-    for name, value in reading.items():
-        if name not in Reading.__annotations__:
-            raise TypeError(f"unexpected keyword argument {name!r}")
-        if value is not None and (allowed := choices(name)):
-            check_choice(name, value, allowed)
+    """Refuse a number that is out of range, or has no use."""
     for name, least in (("clip", 1), ("bandwidth", 0)):
         if (number := reading.get(name)) is not None:
             check_number(name, number, least, math.inf, strict=True)
     if reading.get("bandwidth") and not reading.get("density"):
         raise UsageError("--bandwidth is for continuous actions, so it needs --density and --target-action.")
     return reading
-
-
-def choices(name: str) -> tuple[str, ...]:
-    """The words that a reading option takes, if it takes only some."""
-    kind = get_args(Reading.__annotations__[name])[0]
-    return next((get_args(part) for part in (kind, *get_args(kind)) if get_origin(part) is Literal), ())
 
 
 def check_choice(name: str, value: object, allowed: Collection[str]) -> None:

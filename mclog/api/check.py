@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Literal, Unpack
+from typing import Unpack
 
 import numpy as np
 
+from mclog.api.keywords import CheckKeywords, Covering, Logs
+from mclog.api.public import only, public
 from mclog.diagnostics.overlap import coverage
 from mclog.diagnostics.profile import Lengths, Profile
 from mclog.diagnostics.propensity import PropensitySums, PropensityTest, test_propensities
@@ -35,30 +37,9 @@ _LEFT_OUT = (
 )
 
 
-def check(
-    log: object,
-    *,
-    target: object = None,
-    missing_states: Literal["error", "behavior"] = "error",
-    scheduler: object = None,
-    **reading: Unpack[Reading],
-) -> Check:
+@public
+def check(log: Logs, **options: Unpack[CheckKeywords]) -> Check:
     """List every problem of a log, and say how well it covers a target.
-
-    Parameters
-    ----------
-    log : path, list of paths, or frame
-        Files, folders or globs, or a polars, pandas or Arrow table, with a row for each decision.
-    target : policy, optional
-        A table (a path, a frame or a dict), "uniform", "always:ACTION", the name of a column of
-        probabilities, a fitted classifier, or a function of a frame of states. By default the column
-        `target_prob`, if the log has one.
-    missing_states : {"error", "behavior"}
-        Refuse a logged state that a table lacks, or keep the logging policy there.
-    scheduler : str or dask.distributed.Client, optional
-        Run on this Dask cluster.
-    **reading
-        Which column has which role, as in `reward="click"`, and what an episode is, as in `bandit=True`.
 
     Returns
     -------
@@ -76,9 +57,9 @@ def check(
     >>> mclog.check("data/blackjack.parquet").trusted
     True
     """
-    settings = Settings.checked(missing_states=missing_states, in_sample=True)
-    with open_log(log, reading, scheduler) as opened:
-        return checked(opened, [choice] if (choice := choose_target(opened, target)) else [], settings)
+    settings = Settings.checked(**only(options, Covering), in_sample=True)
+    with open_log(log, only(options, Reading), options["scheduler"]) as opened:
+        return checked(opened, choose_target(opened, options["target"]), settings)
 
 
 def _logs_probabilities(log: Log) -> bool:

@@ -9,6 +9,8 @@ from typing import Self, Unpack
 import numpy as np
 import polars as pl
 
+from mclog.api.keywords import ConvertedLog, Logs
+from mclog.api.public import public
 from mclog.errors import MclogError
 from mclog.io.dtypes import field_types, inner_type
 from mclog.io.output import StrPath, check_output
@@ -20,7 +22,7 @@ from mclog.log.intake import Census
 from mclog.log.layout import EXTRA, KEPT, REWARD, Chance, Needs
 from mclog.log.log import Log, View, open_log
 from mclog.log.roles import NAMES, ROLES, find_roles, speaks_of_ends
-from mclog.options import Reading, checked_reading, option
+from mclog.options import Reading, option
 from mclog.results.conversion import Conversion
 from mclog.results.values import Note
 from mclog.wording import counted, shown
@@ -30,19 +32,12 @@ _TARGETS = ("target_prob", "target_logp")
 _COPIED = ("target_action", "available")
 
 
-def convert(log: object, output: StrPath, **reading: Unpack[Reading]) -> Conversion:
+@public
+def convert(log: Logs, output: ConvertedLog, **reading: Unpack[Reading]) -> Conversion:
     """Write any log as Parquet: one row a decision, in episode order, under the default column names.
 
-    Episodes keep their ids, and columns that play no role are copied.
-
-    Parameters
-    ----------
-    log : path, list of paths, or frame
-        Files, folders or globs, or a polars, pandas or Arrow table.
-    output : path
-        The `.parquet` file to write. If the log is faulty, an earlier file of that name stays as it was.
-    **reading
-        How to read the log, as in `estimate`. Unfinished episodes are written unless `unfinished="drop"`.
+    Episodes keep their ids, and columns that play no role are copied. Unfinished episodes are written unless
+    `unfinished="drop"`. If the log is faulty, an earlier file of the output's name stays as it was.
 
     Returns
     -------
@@ -61,7 +56,7 @@ def convert(log: object, output: StrPath, **reading: Unpack[Reading]) -> Convers
     >>> mclog.convert(clicks, "clicks.parquet", bandit=True, action="item", reward="click").episodes
     3
     """
-    choice = checked_reading(reading).get("unfinished")
+    choice = reading.get("unfinished")
     check_output(output, [], [".parquet"])
     with open_log(log, {**reading, "unfinished": choice or "keep"}) as opened:
         check_output(output, opened.paths, [".parquet"])

@@ -2,29 +2,30 @@
 
 import os
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal, Unpack
+from typing import Unpack
 
 import numpy as np
 import polars as pl
 
 from mclog import __version__
 from mclog.api.check import check_needs, checked, findings
+from mclog.api.keywords import Logs, Reporting, ReportKeywords
+from mclog.api.public import only, public
 from mclog.diagnostics.profile import Lengths, Profile
 from mclog.estimators.answers import comparison_result, estimate_result
-from mclog.estimators.base import Estimator
 from mclog.estimators.evaluate import Evaluation, evaluate
 from mclog.estimators.influence import Influential
 from mclog.estimators.pass_plan import Extras
 from mclog.estimators.settings import Settings
 from mclog.io.files import without_query
-from mclog.io.output import StrPath, check_output, whole_file
+from mclog.io.output import check_output, whole_file
 from mclog.log.episodes import Blank
 from mclog.log.log import Log, open_log
-from mclog.options import Reading
-from mclog.policies.specs import TargetSpec, choose_targets, named_columns, with_short_names
+from mclog.options import Reading, declared, option
+from mclog.policies.specs import TargetSpec, choose_targets, inputs, named_columns, with_short_names
 from mclog.results.frames import nullable
 from mclog.results.page import charts_module
 from mclog.results.report import Provenance, Report
@@ -36,45 +37,9 @@ _MOST_LOGS = 20
 MOST_RANGES = 40
 
 
-def report(
-    log: object,
-    *,
-    target: object = None,
-    output: StrPath | None = None,
-    estimator: str | Estimator | Sequence[str | Estimator] | None = None,
-    interval: str = "default",
-    seed: int = 0,
-    gamma: float = 1.0,
-    level: float = 0.95,
-    return_range: tuple[float, float] | None = None,
-    missing_states: Literal["error", "behavior"] = "error",
-    in_sample: bool = False,
-    by: str | Sequence[str] | None = None,
-    require_above: object = None,
-    require_below: object = None,
-    detect: float | str | None = None,
-    tables: bool | None = None,
-    scheduler: object = None,
-    **reading: Unpack[Reading],
-) -> Report:
+@public
+def report(log: Logs, **options: Unpack[ReportKeywords]) -> Report:
     """Estimate, compare and check in one pass, and write it all as one self-contained page.
-
-    Parameters
-    ----------
-    log : path, list of paths, or frame
-        Files, folders or globs, or a polars, pandas or Arrow table, with a row for each decision.
-    target : policy, list of policies, or dict of them by name, optional
-        As in `estimate` and `compare`.
-    output : path, optional
-        The .html file to write. Without it, the result's `.plot()` draws the charts.
-    estimator, interval, seed, gamma, level, return_range, missing_states, in_sample, tables
-        As in `estimate`.
-    by, require_above, require_below, detect
-        As in `estimate`.
-    scheduler : str or dask.distributed.Client, optional
-        Run on this Dask cluster.
-    **reading
-        Which column has which role, as in `reward="click"`, and what an episode is, as in `bandit=True`.
 
     Returns
     -------
@@ -86,27 +51,15 @@ def report(
     >>> mclog.report("data/blackjack.parquet").check.trusted
     True
     """
-    scoring: dict[str, Any] = {
-        "estimator": estimator,
-        "interval": interval,
-        "seed": seed,
-        "gamma": gamma,
-        "level": level,
-    }
-    scoring |= {"return_range": return_range, "missing_states": missing_states, "in_sample": in_sample}
-    scoring |= {"require_above": require_above, "require_below": require_below, "detect": detect}
-    settings = Settings.checked(**scoring)
-    document = None if output is None else charts_module("document")
-    scoring |= {"gamma": settings.gamma, "return_range": settings.return_range}
-    changed = {name: value for name, value in scoring.items() if value != getattr(Settings, name, None)}
-    command = _command(log, {"target": target, **changed, "by": by, **reading, "output": output}, tables)
+    settings, reading = Settings.checked(**only(options, Reporting)), only(options, Reading)
+    document = None if (output := options["output"]) is None else charts_module("document")
+    command = _command(log, {**options, "return_range": settings.return_range, "scheduler": None})
     columns = named_columns(reading)
-    with open_log(log, reading, scheduler) as opened:
-        choices = with_short_names(choose_targets(opened, target, columns))
+    with open_log(log, reading, options["scheduler"]) as opened:
+        choices = with_short_names(choose_targets(opened, options["target"], columns))
         if output is not None:
-            inputs = [*opened.paths, *(path for choice in choices for path in choice.paths)]
-            check_output(output, inputs, (".html", ".htm"))
-        result = _report(opened, choices, settings, Extras(tables, by=by), command)
+            check_output(output, inputs(opened, choices), (".html", ".htm"))
+        result = _report(opened, choices, settings, Extras(options["tables"], by=options["by"]), command)
     if document is not None and output is not None:
         result = replace(result, output=os.fspath(output))
         page = document.page(result)
@@ -126,7 +79,9 @@ def _report(log: Log, choices: list[TargetSpec], settings: Settings, extras: Ext
     check = findings(evaluation, (compared or estimate).notes)
     if evaluation.log.held_out:
         # Only held-out episodes carry the answer, but any episode can cover an action.
-        whole = checked(log, choices, Settings(missing_states=settings.missing_states, in_sample=True))
+        # As plain targets they need no pass to find those again.
+        plain = [replace(choice, learned_from=None) for choice in choices]
+        whole = checked(log, plain, Settings(missing_states=settings.missing_states))
         pairs = zip(check.targets, whole.targets or check.targets, strict=True)
         targets = [replace(target, coverage=everywhere.coverage) for target, everywhere in pairs]
         check = replace(check, lengths=whole.lengths, endings=whole.endings, targets=targets)
@@ -167,29 +122,24 @@ def _returns(profile: Profile) -> pl.DataFrame:
     return pl.concat(frames)
 
 
-def _command(log: object, options: Mapping[str, object], tables: bool | None) -> str:
+def _command(log: object, options: Mapping[str, object]) -> str:
     """The command that makes the same page. What no command line can give is named by its type."""
     logs = list(log) if isinstance(log, list | tuple) else [log]
     words = ["mclog report", *map(_word, logs[:_MOST_LOGS]), *(["…"] if len(logs) > _MOST_LOGS else [])]
-    for name, value in options.items():
-        words += _option(name, value)
-    return " ".join(words + ([] if tables is None else ["--tables" if tables else "--no-tables"]))
+    for name, _, about in declared(ReportKeywords).values():
+        if (value := options.get(name)) is not None and (about.default is None or value != about.default):
+            words += _option(name, value)
+    return " ".join(words)
 
 
-def _option(name: str, value: object) -> Iterator[str]:
-    flag = f"--{name.replace('_', '-')}"
-    if name == "bins" and isinstance(value, Mapping):
-        value = [f"{column}={_joined(cuts)}" for column, cuts in value.items()]
-    elif name.startswith("require_") and isinstance(value, Mapping):
-        value = [f"{reward}={margin}" for reward, margin in value.items()]
-    elif name in ("state", "episode") and value is not None:
-        value = _joined(value)
-    if value is True:
-        yield flag
-    elif name == "return_range" and isinstance(value, tuple):
-        yield f"{flag} {value[0]} {value[1]}"
-    elif value is not None and value is not False:
-        yield from (f"{flag} {_word(v)}" for v in (value if isinstance(value, list | tuple) else [value]))
+def _option(name: str, value: object) -> list[str]:
+    if isinstance(value, bool):
+        return [option(name)] if value else ["--no-tables"] if name == "tables" else []
+    if name == "return_range" and isinstance(value, tuple):
+        return [option(name), *map(str, value)]
+    if name in ("bins", "require_above", "require_below") and isinstance(value, Mapping):
+        value = [f"{key}={_joined(item)}" for key, item in value.items()]
+    return [f"{option(name)} {_word(v)}" for v in (value if isinstance(value, list | tuple) else [value])]
 
 
 def _joined(value: object) -> str:

@@ -1,11 +1,13 @@
 """`mclog.solve`: exact values, by dynamic programming."""
 
 import math
-from os import PathLike
+from typing import Unpack
 
 import numpy as np
 import polars as pl
 
+from mclog.api.keywords import Problem, SolveKeywords
+from mclog.api.public import public
 from mclog.errors import MclogError
 from mclog.io.output import check_output, write_tables
 from mclog.mdp.planning import ExactValues, best_soft_policy, exact_values
@@ -17,40 +19,11 @@ from mclog.simulators.gym import GymEnvironment, hold_to_its_table, tabulated
 from mclog.simulators.problem import FiniteProblem
 
 
-def solve(
-    env: object,
-    *,
-    policy: object = None,
-    gamma: float = 1.0,
-    epsilon: float = 0.0,
-    start: object = None,
-    max_steps: int | None = None,
-    missing_states: str = "error",
-    states_out: str | PathLike[str] | None = None,
-    actions_out: str | PathLike[str] | None = None,
-    policy_out: str | PathLike[str] | None = None,
-) -> Solution:
+@public
+def solve(env: Problem, **options: Unpack[SolveKeywords]) -> Solution:
     """The expected return of the episodes that `simulate` plays with the same options, with v(s) and q(s, a).
 
-    Parameters
-    ----------
-    env : str, path, frame or Gymnasium environment
-        `blackjack`, `loop`, `sailboat`, a table of transitions, or an environment that lists its transitions,
-        as an object or as `gym:ID`.
-    policy : path, frame, dict, function or "uniform", optional
-        The policy to value. Without one, the optimal policy is found.
-    gamma : float
-        The discount, in [0, 1].
-    epsilon : float
-        The probability of acting at random instead. With no `policy`, the best ε-soft one is found.
-    start : optional
-        The first state: a value, or a dict or tuple of its fields.
-    max_steps : int, optional
-        The time limit, in place of the problem's own. The tables hold values with all of it ahead.
-    missing_states : {"error", "uniform"}
-        What to do on reaching a state that a policy table lacks.
-    states_out, actions_out, policy_out : path, optional
-        Files for the result's `states`, `actions` and `policy`.
+    An environment must list its transitions. Under a time limit, the tables hold values with all of it ahead.
 
     Returns
     -------
@@ -64,16 +37,19 @@ def solve(
     -0.0466
     """
     refuse_fork()
+    policy, epsilon, gamma = options["policy"], options["epsilon"], options["gamma"]
+    max_steps, missing_states = options["max_steps"], options["missing_states"]
     check_options(missing_states, {"--epsilon": epsilon, "--gamma": gamma}, {"--max-steps": max_steps})
     with open_environment(env, max_steps and int(max_steps)) as (found, inputs):
         problem = tabulated(found) if isinstance(found, GymEnvironment) else found
     given = None if policy is None else ActingPolicy(policy, missing_states)
-    paths = [path for path in (states_out, actions_out, policy_out) if path is not None]
+    paths = options["states_out"], options["actions_out"], options["policy_out"]
     for path in paths:
-        check_output(path, inputs + (given.paths if given else []))
+        if path is not None:
+            check_output(path, inputs + (given.paths if given else []))
 
     choices = problem.choices
-    model = started(problem, start).mdp(gamma)
+    model = started(problem, options["start"]).mdp(gamma)
     with np.errstate(all="ignore"):
         if given is None:
             values, preferred, bound = best_soft_policy(model, epsilon)
@@ -88,7 +64,7 @@ def solve(
     states = choices.states_table(values.v, values.q, preferred)
     actions = choices.pairs().with_columns(value=pl.Series(values.q, nan_to_null=True))
     table = choices.policy_table(values.policy)
-    outputs = ((states_out, states), (actions_out, actions), (policy_out, table))
+    outputs = zip(paths, (states, actions, table), strict=True)
     write_tables({path: frame for path, frame in outputs if path is not None})
     starts = np.flatnonzero(model.start)
     return Solution(

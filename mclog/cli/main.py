@@ -10,12 +10,7 @@ import sys
 import click
 
 from mclog import __version__
-from mclog.cli.checking import check
-from mclog.cli.converting import convert
-from mclog.cli.evaluating import compare, estimate
-from mclog.cli.improving import improve
-from mclog.cli.reporting import report
-from mclog.cli.simulators import simulate, solve
+from mclog.cli.commands import check, compare, convert, estimate, improve, report, simulate, solve
 from mclog.wording import shown
 
 

@@ -49,30 +49,46 @@ class TargetSpec:
     learned_from: LearnedFrom | None = None
 
 
-def choose_target(log: Log, given: object) -> TargetSpec | None:
-    """`given` is anything that `estimate` takes as its target, or None for the log's own column."""
-    if given is None:
-        role = next((role for role in _COLUMN_ROLES if role in log.roles), None)
-        if role and log.roles.twins.get(role):
-            log.roles.named(role, option(role))
-        return _column(log, role, log.roles[role]) if role else None
+def choose_target(log: Log, given: object) -> list[TargetSpec]:
+    """The target of a command that takes at most one. With none given, it is the log's own, if it has one."""
+    if given is not None:
+        _take_state_from_models(log, [given])
+        return [_target(log, given)]
+    role = next((role for role in _COLUMN_ROLES if role in log.roles), None)
+    if role and log.roles.twins.get(role):
+        log.roles.named(role, option(role))
+    return [_column(log, role, log.roles[role])] if role else []
+
+
+def inputs(log: Log, targets: Sequence[TargetSpec]) -> list[str]:
+    """The files that an output must not replace."""
+    return [*log.paths, *(path for target in targets for path in target.paths)]
+
+
+def _target(log: Log, given: object) -> TargetSpec:
     if any(log.reading.get(role) and role in log.roles for role in _COLUMN_ROLES):
         raise UsageError(
             "give the target once: with --target, --target-prob, --target-logp or --target-action."
         )
+    word = given if isinstance(given, str) and not exists(given) else ""
     if isinstance(given, str) and given.strip().casefold() == "uniform":
-        return _uniform(log)
-    if isinstance(given, str) and not exists(given):
-        if matching(given, log.roles.present):
-            column = log.roles.named(given, "--target")
-            roles = [role for role in _COLUMN_ROLES if column in log.roles.columns.get(role, ())]
-            return _column(log, roles[0] if roles else "target_prob", column)
-        if always := _ALWAYS.fullmatch(given):
-            return _always(log, given.strip(), always[1].strip())
-    if callable(given) or _is_model(given):
-        _take_state_from_models(log, [given])
-        return _function(log, given if callable(given) else Classifier(given))
-    return choose_table(log, load_policy(given))
+        spec = _uniform(log)
+    elif word and matching(word, log.roles.present):
+        column = log.roles.named(word, "--target")
+        roles = [role for role in _COLUMN_ROLES if column in log.roles.columns.get(role, ())]
+        return _column(log, roles[0] if roles else "target_prob", column)
+    elif always := _ALWAYS.fullmatch(word):
+        spec = _always(log, word.strip(), always[1].strip())
+    elif callable(given) or _is_model(given):
+        spec = _function(log, given if callable(given) else Classifier(given))
+    else:
+        spec = choose_table(log, load_policy(given))
+    if log.reading.get("density"):
+        raise MclogError(
+            f"{spec.name} gives probabilities of actions, which cannot be set against densities. "
+            "Name a column of the target's density with --target-prob, or of its action with --target-action."
+        )
+    return spec
 
 
 def named_columns(reading: Reading) -> list[tuple[str, str]]:
@@ -89,12 +105,12 @@ def choose_targets(log: Log, given: object, columns: Sequence[tuple[str, str]]) 
     if isinstance(given, Mapping) and _names_policies(log, given):
         names, targets = list(given), list(given.values())
     _take_state_from_models(log, targets)
-    found = [spec for target in targets if (spec := choose_target(log, target))]
+    found = [spec for target in targets for spec in choose_target(log, target)]
     if names:
         found = [replace(spec, name=name) for spec, name in zip(found, names, strict=True)]
     found += [_column(log, role, log.roles.named(name, option(role))) for role, name in columns]
-    if not found and (own := choose_target(log, None)):
-        return [own]
+    if not found:
+        return choose_target(log, None)
     if len(found) > MOST_TARGETS:
         raise UsageError(f"{len(found):,} targets are more than the limit of {MOST_TARGETS}.")
     # Frames, dicts and lambdas have no name of their own, and the logging policy has taken one.
@@ -157,14 +173,6 @@ def _names_policies(log: Log, given: Mapping[Any, Any]) -> bool:
     return named and not (log.has_states and any(map(is_distribution, given.values())))
 
 
-def _refuse_densities(log: Log, name: str) -> None:
-    if log.reading.get("density"):
-        raise MclogError(
-            f"{name} gives probabilities of actions, which cannot be set against densities. "
-            "Name a column of the target's density with --target-prob, or of its action with --target-action."
-        )
-
-
 def _column(log: Log, role: str, name: str) -> TargetSpec:
     if role != "target_action":
         chance = Chance(name, role == "target_logp")
@@ -194,15 +202,13 @@ def _logged_actions(view: View) -> pl.Series:
 
 
 def _uniform(log: Log) -> TargetSpec:
-    _refuse_densities(log, name := "uniform")
+    name = "uniform"
     if "available" in log.roles:
         return TargetSpec(name, Needs(actions=True, available=True), lambda view: AvailableTarget(name))
     return TargetSpec(name, Needs(actions=True), lambda view: UniformTarget(name, _logged_actions(view)))
 
 
 def _always(log: Log, name: str, written: str) -> TargetSpec:
-    _refuse_densities(log, name)
-
     def bind(view: View) -> Policy:
         action = canonical(in_type(pl.Series("action", [written]), view.action_type))
         # The first rows mostly have it, which spares a pass.
@@ -221,7 +227,6 @@ def _function(log: Log, function: Callable[[pl.DataFrame], Any]) -> TargetSpec:
     if not log.has_states:
         log.roles.require("state")
     name = getattr(function, "__name__", "<lambda>").replace("<lambda>", "the target function")
-    _refuse_densities(log, name)
 
     def bind(view: View) -> Policy:
         declared = {state_name(column): dtype for column, dtype in log.source.categories.items()}
@@ -233,7 +238,7 @@ def _function(log: Log, function: Callable[[pl.DataFrame], Any]) -> TargetSpec:
 
 
 def choose_table(log: Log, policy: PolicyFile) -> TargetSpec:
-    _refuse_densities(log, name := policy.name)
+    name = policy.name
     if "bins" in policy.recorded:
         log.use_bins(recorded_edges(policy.recorded["bins"], name), name)
     learned_from = read_learned_from(policy.recorded.get("learned_from"), name)

@@ -262,6 +262,10 @@ def _too_heavy(sums: WeightSums, target: Policy, column: str, test: "_ColumnTest
         "probabilities give at most 1. If it was fitted on these episodes, score it on others. Otherwise "
         f"{column or 'the counted probability'} is too low{rounded}{own}."
     )
+    if not by_step or (by_episode or 0) > by_step:
+        message += (
+            " If an action was drawn once for a whole episode, as for a user, use --bandit with --unit."
+        )
     return Finding(
         "ratio_above_one" if by_step and target.from_column else "impossible_probabilities", message
     )

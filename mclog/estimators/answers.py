@@ -198,7 +198,8 @@ def _log_notes(evaluation: Evaluation) -> Iterator[Note]:
     if "risk" in sums:
         yield from sums["risk"].notes(log)
     if log.units:
-        yield from stock.unit_notes(log.sample.view.log.roles["unit"], log.units, tables="visits" in sums)
+        has_tables = "visits" in sums and log.sample.view.log.has_states
+        yield from stock.unit_notes(log.sample.view.log.roles["unit"], log.units, tables=has_tables)
     yield from _return_notes(evaluation)
     if "segments" in sums and sums["segments"].varies:
         by = listed(sums["segments"].names.values())

@@ -30,8 +30,8 @@ def requested(option: Mapping[str, int | Sequence[float]] | Sequence[str] | str 
     if option is None or isinstance(option, Mapping):
         items: list[tuple[str, object]] = list((option or {}).items())
     else:
-        texts = [option] if isinstance(option, str) else option
-        items = [text.rpartition("=")[::2] for text in texts]
+        texts = option if isinstance(option, list | tuple) else [option]
+        items = [str(text).rpartition("=")[::2] for text in texts]
     return {name.strip(): _checked(name, cuts) for name, cuts in items}
 
 

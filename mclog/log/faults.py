@@ -259,6 +259,8 @@ def _logarithm_fault(batch: Batch) -> Fault:
 
 def missing_value(batch: Batch, name: str, rows: Ints) -> Fault:
     way_out = "Fill them in, or remove those episodes whole."
+    if name in batch.layout.rewards.values():
+        way_out = "If that means no reward, fill in 0. To remove those episodes would bias the values."
     if name == "reward" and len(rows) and batch.steps > len(batch):
         if len(rows) == batch.steps - len(batch) and not np.isin(rows, batch.lasts).any():
             way_out += " If each episode has one outcome, on its last row, use --reward-row last."

@@ -39,7 +39,10 @@ class Log:
         self.roles = roles = find_roles(source.name, source.columns, reading)
         if "reward" not in roles:
             refuse_unreadable(source.columns, source.name)
-        roles.require("reward", way_out=", or name a cost with --cost COL")
+        way_out = ", or name a cost with --cost COL"
+        if not reading.get("bandit") and not any(role in roles for role in ("episode", *FLAGS)):
+            way_out += ". Say too what an episode is: --episode COL, or --bandit if each row is one"
+        roles.require("reward", way_out=way_out)
         if not reading.get("bandit"):
             roles.require_episodes()
         elif reading.get("reward_row") == "next":
@@ -144,7 +147,8 @@ class Log:
             roles.require("target_action")
         if needs.behavior:
             way_out = (
-                " or --behavior-logp COL, or count the probabilities from the log with --estimate-behavior"
+                " or --behavior-logp COL. If every action had one chance, as in an even A/B test, give that: "
+                "--behavior-prob 0.5. Or count the probabilities from the log with --estimate-behavior"
             )
             roles.require("behavior_prob", "behavior_logp", way_out=way_out)
         columns = {role: names for role, names in roles.columns.items() if needs.reads(role)}

@@ -11,7 +11,7 @@ import polars as pl
 
 from mclog.compiled import Bools
 from mclog.log.batch import Batch
-from mclog.log.codes import Recoding, StateActionIndex
+from mclog.log.codes import StateActionIndex
 from mclog.log.episodes import Blank, Episodes, Reader
 from mclog.log.intake import Intake
 from mclog.log.layout import STATE
@@ -118,22 +118,6 @@ class Accumulators:
     def __getstate__(self) -> dict[str, Any]:
         # What comes back from a worker is only merged.
         return {"codes": self.codes, "sums": self.sums}
-
-
-class Where:
-    """An accumulator that sees only the episodes that `keep` marks."""
-
-    def __init__(self, keep: Filter, blank: Blank) -> None:
-        self.keep, self.sums, self.episodes = keep, blank(), 0
-
-    def update(self, episodes: Episodes) -> None:
-        if len(part := episodes.where(self.keep(episodes.batch))):
-            self.sums.update(part)
-            self.episodes += len(part)
-
-    def merge(self, other: Self, recoding: Recoding) -> None:
-        self.sums.merge(other.sums, recoding)
-        self.episodes += other.episodes
 
 
 @dataclass(frozen=True)

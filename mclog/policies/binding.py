@@ -57,9 +57,6 @@ def first_pass(
     return first_pass(replace(sample, targets=targets), blanks, missing_states, faults_allowed=faults_allowed)
 
 
-Fingerprinting = Fingerprint
-
-
 def learned_here(choices: Sequence[TargetSpec], fingerprint: Fingerprint) -> list[int]:
     """The numbers of the targets that were learned from episodes of this log."""
     origins = [choice.learned_from for choice in choices]

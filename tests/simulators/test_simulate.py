@@ -14,7 +14,7 @@ from polars.testing import assert_frame_equal
 
 import mclog
 from mclog import compiled
-from mclog.cli.simulators import simulate, solve
+from mclog.cli.commands import simulate, solve
 from mclog.simulators import episodes, runs
 
 ROOT = Path(__file__).parents[2]

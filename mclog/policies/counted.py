@@ -1,1 +1,0 @@
-from mclog.policies.behavior import PairCounts as PairCounts

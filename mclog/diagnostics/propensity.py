@@ -264,7 +264,7 @@ def _too_heavy(sums: WeightSums, target: Policy, column: str, test: "_ColumnTest
     )
     if not by_step or (by_episode or 0) > by_step:
         message += (
-            " If an action was drawn once for a whole episode, as for a user, use --bandit with --unit."
+            " If an action was drawn once for a whole episode, use --bandit with --unit."
         )
     return Finding(
         "ratio_above_one" if by_step and target.from_column else "impossible_probabilities", message

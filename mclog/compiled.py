@@ -100,7 +100,6 @@ def _jit() -> ModuleType:
     from mclog import jit
 
     jit.implement_prefetch(prefetch)
-    jit.keep_freed_memory()
     return jit
 
 

@@ -89,8 +89,3 @@ def implement_prefetch(prefetch: Callable[..., None]) -> None:
         hint(start + array.itemsize - 1)
 
     overload(prefetch, jit_options={"forceinline": True})(lambda array, index: compiled)
-
-
-def keep_freed_memory() -> None:
-    """glibc gives large blocks back to the system, to be faulted in again, until it frees a larger one."""
-    np.empty(30_000_000, np.uint8)

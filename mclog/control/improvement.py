@@ -20,7 +20,7 @@ from mclog.log.episodes import Blank
 from mclog.log.intake import Intake
 from mclog.log.layout import Needs
 from mclog.log.log import Log
-from mclog.log.sample import Accumulators, Sample, hardly_repeat
+from mclog.log.sample import Accumulators, OfReward, Sample, hardly_repeat
 from mclog.policies.binding import bound, first_pass, learned_here, view_for
 from mclog.policies.holdout import Fingerprint, Holdout, LearnedFrom
 from mclog.policies.specs import TargetSpec, choose_table
@@ -86,7 +86,7 @@ def improvement(
     if split.holdout:
         choice = choose_table(log, replace(load_policy(policy), name=output or "the learned policy"))
         extras = Extras(tables=False if method == "rules" else None, whole_log=intake.summary)
-        holdout = _score(log, choice, settings, extras)
+        holdout = _score(log, choice, settings, extras, method != "rules" and census.steps > census.episodes)
         long = any(note.code in ("try_model", "scored_by_model") for note in holdout.notes)
         if long and method in ("greedy", "iterate", "control"):
             message = "On long episodes whose states repeat, `--method auto` often learns far more."
@@ -114,15 +114,18 @@ def improvement(
     )
 
 
-def _score(log: Log, policy: TargetSpec, settings: Settings, extras: Extras) -> Estimate:
+def _score(log: Log, policy: TargetSpec, settings: Settings, extras: Extras, has_moves: bool) -> Estimate:
     """Unless an estimator was asked for, the tested model stands in where weights are no use."""
-    score = estimate_result(evaluate(log, [policy], settings, extras), extras.tables)
+    model, asked = built_in("model"), any(estimator.name != "auto" for estimator in settings.estimators)
+    if has_moves and not asked:  # it may well be needed, and costs less than another pass
+        counts = {OfReward(name, model.name): partial(model.accumulator, 1) for name in log.reward_names}
+        extras = replace(extras, blanks=counts)
+    score = estimate_result(first := evaluate(log, [policy], settings, extras), extras.tables)
     assert score.target is not None
     spoiled = score.target.value is None or any(note.code == "try_model" for note in score.notes)
-    asked = any(estimator.name != "auto" for estimator in settings.estimators)
     if asked or not spoiled or score.target.verdict != "inconclusive":
         return score
-    by_model = evaluate(log, [policy], replace(settings, estimators=(built_in("model"),)), extras)
+    by_model = evaluate(log, [policy], replace(settings, estimators=(model,)), extras, first)
     if by_model.estimator != "model":
         return replace(score, notes=[note for note in score.notes if note.code != "try_model"])
     message = (

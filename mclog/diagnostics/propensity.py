@@ -109,7 +109,12 @@ class DecisionSample:
     def frame(self) -> pl.DataFrame:
         """The sample, in the log's order."""
         self._join()
-        return pl.DataFrame(self.numbers[0]).hstack(self.labels[0].get_columns()).sort(ROW)
+        (numbers,), (labels,) = self.numbers, self.labels
+        order = numbers[ROW].argsort(kind="stable")
+        for column in numbers.values():
+            column[:] = column[order]
+        self.labels = [labels[order] if labels.width else labels]
+        return pl.DataFrame(numbers).hstack(self.labels[0].get_columns())
 
     def _join(self) -> None:
         """Small arrays from many batches would pin the memory between them."""
@@ -131,12 +136,13 @@ class DecisionSample:
 
 
 def _labels(batch: Batch, rows: Ints) -> pl.DataFrame:
-    """These rows' actions, the first features of their states, and in `state` a hash of the whole state."""
+    """These rows' actions, the first features of their states, and in `state` a key of the whole state."""
     places, columns = pl.Series(rows.astype(np.uint32)), batch.columns
     kept = [plain_text(columns["action"][places])] if "action" in columns else []
     if states := [plain_text(columns[name][places]) for name in columns if name.startswith(STATE)]:
-        key = states[0].hash() if len(states) == 1 else pl.DataFrame(states).hash_rows()
-        kept += [*islice(_features(states), FEATURES), key.reinterpret(signed=True).alias("state")]
+        is_key = len(states) == 1 and states[0].dtype.is_integer()
+        key = states[0] if is_key else pl.DataFrame(states).hash_rows().reinterpret(signed=True)
+        kept += [*islice(_features(states), FEATURES), key.alias("state")]
     labels = pl.DataFrame(kept)
     return detached(labels) if pl.String in labels.dtypes else labels
 

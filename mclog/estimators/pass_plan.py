@@ -36,7 +36,7 @@ class Extras:
     tables: bool | None = False  # None: unless states or actions hardly repeat
     every_visit: bool = False
     by: str | Sequence[str] | None = None
-    blanks: Mapping[str, Blank] = field(default_factory=dict)
+    blanks: Mapping[Any, Blank] = field(default_factory=dict)
     needs: Needs = Needs()  # noqa: RUF009
     keep: Filter | None = None  # score only the episodes that it marks
     # Go on past faulty rows, and score the sound episodes.

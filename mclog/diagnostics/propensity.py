@@ -7,22 +7,17 @@ import math
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
-from mclog.compiled import Floats, Ints, kernel, read_only, unsigned
+from mclog.compiled import Floats, Ints
 from mclog.diagnostics import bets
+from mclog.diagnostics.propensity_sums import PropensitySums
 from mclog.errors import MclogError
-from mclog.log.batch import Batch
-from mclog.log.bins import element, is_vector
-from mclog.log.codes import Recoding, plain_text
-from mclog.log.episodes import Episodes, ImportanceWeights
-from mclog.log.ids import mixed, plain_integers
-from mclog.log.layout import ROW, STATE
-from mclog.log.stitching import detached
+from mclog.log.ids import plain_integers
+from mclog.log.layout import STATE
 from mclog.options import option
 from mclog.policies.targets import Policy
 from mclog.results.check import Finding, Probabilities
@@ -33,15 +28,10 @@ from mclog.wording import counted, listed, shown
 ENOUGH_EVIDENCE = math.log(1000)
 # Once a fault is shown, less will do to name its cause.
 TELLING_EVIDENCE = math.log(20)
-SAMPLED_ROWS = 200_000
-# Units are hashed into so many groups.
-UNIT_GROUPS = 1024
-# Rows are also grouped by so many ranges of each of the state's first so many features.
-RANGES, FEATURES = 8, 8
+# Rows are also grouped by so many ranges of each of the state's features.
+RANGES = 8
 # Weights may average this much without a fault, as when ⅓ is logged as 0.333.
 ALLOWED_MEAN = 1.002
-# Weights are tested up to each of these, since a few huge ones would hide a steady excess in their variance.
-CAPS = (20.0, 1e100)
 # Rounding is excused until a true probability must be so many times the logged one, or a state's on average.
 COARSE, COARSE_ON_AVERAGE = 1.25, 1.05
 # So many rows with one probability show that an action's is fixed in its state.
@@ -50,177 +40,6 @@ STEADY_ROWS = 30
 _LEAST = 1e-200
 _CANNOT = "cannot be the probabilities that chose the actions"
 _WAY_OUT = "Log each action's probability as it is drawn."
-
-
-@kernel
-def _count_and_sample(
-    levels: Floats, probs: Floats, weights: Floats, numbers: Ints, limit: int, sampled: Ints
-) -> tuple[int, float]:
-    """Add the rows to their levels, and list those whose numbers hash below `limit`: (how many, least b)."""
-    found, least, top = 0, 1.0, len(levels) - 1
-    for t in range(len(probs)):
-        prob = probs[t] if probs[t] < 1 else 1.0
-        levels[unsigned(prob * top + 0.5)] += weights[t] if len(weights) else 1.0
-        if prob < least:
-            least = prob
-        if numbers[t] * np.int64(-0x61C8864680B583EB) <= limit:
-            sampled[found] = t
-            found += 1
-    return found, least
-
-
-class DecisionSample:
-    """How many rows have each probability, and a sample from all over the log, whatever it is sorted by."""
-
-    def __init__(self) -> None:
-        self.numbers: list[dict[str, Any]] = []
-        self.labels: list[pl.DataFrame] = []
-        self.roles: set[str] = set()  # those that the log has
-        self.levels, self.rows, self.smallest, self.heaviest = np.zeros(bets.LEVELS + 1), 0, 1.0, 0.0
-
-    def update(self, episodes: Episodes) -> None:
-        batch, weights, layout = episodes.batch, episodes.batch.sample_weight, episodes.batch.layout
-        if layout.reading.get("density") or layout.reading.get("estimate_behavior"):
-            return
-        probs, numbers = read_only(episodes.behavior_probs.probabilities()), batch.numbers(ROW)
-        self.heaviest = max(self.heaviest, 1.0 if weights is None else float(weights.max()))
-        weights = np.empty(0) if weights is None else weights.repeat(batch.lengths)
-        limit = min(2**64 * SAMPLED_ROWS // int(layout.file_starts[-1]) - 2**63, 2**63 - 1)
-        rows = np.empty(len(probs), np.int64)
-        found, least = _count_and_sample(self.levels, probs, weights, numbers, limit, rows)
-        self.rows, self.smallest, rows = (
-            self.rows + len(probs),
-            min(self.smallest, float(least)),
-            rows[:found],
-        )
-        if not found:
-            return
-        sampled = {ROW: numbers[rows], "prob": probs[rows]}
-        for name, beside in (("previous", rows - 1), ("next", rows + 1)):
-            sampled[name] = np.where(beside % len(probs) == beside, probs.take(beside, mode="clip"), np.nan)
-        if len(weights):
-            sampled["weight"] = weights[rows]
-        if batch.units is not None:
-            sampled["unit"] = batch.units[batch.episode_of(rows)]
-        self.numbers.append(sampled)
-        self.labels.append(_labels(batch, rows))
-        self.roles |= {*layout.roles.columns, *layout.roles.given_as.values()}
-
-    def frame(self) -> pl.DataFrame:
-        """The sample, in the log's order."""
-        self._join()
-        (numbers,), (labels,) = self.numbers, self.labels
-        order = numbers[ROW].argsort(kind="stable")
-        for column in numbers.values():
-            column[:] = column[order]
-        self.labels = [labels[order] if labels.width else labels]
-        return pl.DataFrame(numbers).hstack(self.labels[0].get_columns())
-
-    def _join(self) -> None:
-        """Small arrays from many batches would pin the memory between them."""
-        if len(self.numbers) > 1:
-            self.numbers = [
-                {name: np.concatenate([n[name] for n in self.numbers]) for name in self.numbers[0]}
-            ]
-            self.labels = [pl.concat(self.labels, rechunk=True)]
-
-    def merge(self, other: Self) -> None:
-        other._join()
-        self.numbers, self.labels = self.numbers + other.numbers, self.labels + other.labels
-        self.levels, self.rows, self.roles = (
-            self.levels + other.levels,
-            self.rows + other.rows,
-            self.roles | other.roles,
-        )
-        self.smallest, self.heaviest = min(self.smallest, other.smallest), max(self.heaviest, other.heaviest)
-
-
-def _labels(batch: Batch, rows: Ints) -> pl.DataFrame:
-    """These rows' actions, the first features of their states, and in `state` a key of the whole state."""
-    places, columns = pl.Series(rows.astype(np.uint32)), batch.columns
-    kept = [plain_text(columns["action"][places])] if "action" in columns else []
-    if states := [plain_text(columns[name][places]) for name in columns if name.startswith(STATE)]:
-        is_key = len(states) == 1 and states[0].dtype.is_integer()
-        key = states[0] if is_key else pl.DataFrame(states).hash_rows().reinterpret(signed=True)
-        kept += [*islice(_features(states), FEATURES), key.alias("state")]
-    labels = pl.DataFrame(kept)
-    return detached(labels) if pl.String in labels.dtypes else labels
-
-
-def _features(states: list[pl.Series]) -> Iterator[pl.Series]:
-    """The state's columns, and the elements of its vectors, as single values that take little room."""
-    for column in states:
-        parts = [column]
-        if is_vector(column.dtype):
-            parts = [element(column, i).alias(f"{column.name}[{i}]") for i in range(FEATURES)]
-        for part in parts:
-            if not part.dtype.is_nested() and part.dtype != pl.Binary:
-                yield part.str.head(100) if part.dtype == pl.String else part
-
-
-class WeightSums:
-    """Σ 1, Σ X and Σ X² for each cap and each group of units, of a target's ratios and of its weights."""
-
-    def __init__(self) -> None:
-        self.steps = self.episodes = np.zeros((len(CAPS), 3, 1))
-        self.heaviest = 0.0  # sample weight
-
-    def update(self, weights: ImportanceWeights, episodes: Episodes) -> None:
-        batch = episodes.batch
-        self.heaviest = max(self.heaviest, 1.0 if batch.sample_weight is None else batch.sample_weight.max())
-        each = [batch.sample_weight, None if batch.units is None else mixed(batch.units) & (UNIT_GROUPS - 1)]
-        by_step = by_episode = _capped_sums(weights.episode.floats(), *each)
-        if len(batch) < batch.steps:
-            each = [array if array is None else array.repeat(batch.lengths) for array in each]
-            by_step = _capped_sums(weights.ratios.floats(), *each)
-        self.steps, self.episodes = self.steps + by_step, self.episodes + by_episode
-
-    def merge(self, other: Self) -> None:
-        self.steps, self.episodes = self.steps + other.steps, self.episodes + other.episodes
-        self.heaviest = max(self.heaviest, other.heaviest)
-
-    def excess(self, sums: Floats, allowed: float) -> float | None:
-        """The mean in `steps` or `episodes`, if it is significantly above `allowed`, or beyond all doubt."""
-        if not (sums := sums[:, :, sums[0, 0] > 0]).size:
-            return None
-        mean, shares = sums[-1, 1].sum() / sums[-1, 0].sum(), sums / self.heaviest
-        evidence = max(bets.mean_evidence(n, x / allowed, xx / allowed**2) for n, x, xx in shares)
-        return float(mean) if evidence - math.log(len(CAPS)) >= ENOUGH_EVIDENCE or mean > 1e6 else None
-
-
-def _capped_sums(values: Floats, weights: Any, groups: Any) -> Floats:
-    sums: list[Any] = []
-    largest = values.max()
-    for cap in CAPS:
-        x = np.minimum(values, cap) if largest > cap else values
-        weighted = x if weights is None else weights * x
-        if groups is None:
-            count = len(x) if weights is None else weights.sum()
-            sums.append([[count], [weighted.sum()], [np.einsum("i,i", weighted, x)]])
-        else:
-            sums.append(
-                [np.bincount(groups, each, UNIT_GROUPS) for each in (weights, weighted, weighted * x)]
-            )
-        if largest <= cap:
-            break
-    return np.array(sums + sums[-1:] * (len(CAPS) - len(sums)), float)
-
-
-class PropensitySums:
-    """The accumulator behind `test_propensities`."""
-
-    def __init__(self, targets: int) -> None:
-        self.sample, self.weights = DecisionSample(), [WeightSums() for _ in range(targets)]
-
-    def update(self, episodes: Episodes) -> None:
-        self.sample.update(episodes)
-        for target, sums in enumerate(self.weights):
-            sums.update(episodes.weights(target), episodes)
-
-    def merge(self, other: Self, recoding: Recoding) -> None:
-        self.sample.merge(other.sample)
-        for sums, theirs in zip(self.weights, other.weights, strict=True):
-            sums.merge(theirs)
 
 
 @dataclass(frozen=True)
@@ -241,11 +60,11 @@ def test_propensities(
     Targets whose numbers are in `skip` are not tested. Raises MclogError if the column holds P(treated).
     """
     sample = sums.sample
-    test = _ColumnTest(sample, column) if sample.numbers else None
+    test = _ColumnTest(sums, column) if sample.numbers else None
     heavy = {
         number: finding
-        for number, (weights, target) in enumerate(zip(sums.weights, targets, strict=True))
-        if number not in skip and (finding := _too_heavy(weights, target, column, test))
+        for number, target in enumerate(targets)
+        if number not in skip and (finding := _too_heavy(sums, number, target, column, test))
     }
     fault = test.fault(weights_too_heavy=bool(heavy)) if test else None
     problems, summary = [fault] if fault else list(heavy.values()), None
@@ -255,9 +74,20 @@ def test_propensities(
     return PropensityTest(problems, notes, summary, set(range(len(targets)) if fault else heavy))
 
 
-def _too_heavy(sums: WeightSums, target: Policy, column: str, test: "_ColumnTest | None") -> Finding | None:
+def _excess(sums: Floats, heaviest: float, allowed: float) -> float | None:
+    """The mean of a target's ratios or weights, if it is significantly above `allowed`, or beyond doubt."""
+    if not (sums := sums[:, :, sums[0, 0] > 0]).size:
+        return None
+    mean = sums[-1, 1].sum() / sums[-1, 0].sum()
+    evidence = max(bets.mean_evidence(n, x / allowed, xx / allowed**2) for n, x, xx in sums / heaviest)
+    return float(mean) if evidence - math.log(len(sums)) >= ENOUGH_EVIDENCE or mean > 1e6 else None
+
+
+def _too_heavy(
+    sums: PropensitySums, number: int, target: Policy, column: str, test: "_ColumnTest | None"
+) -> Finding | None:
     allowed = ALLOWED_MEAN * (test.common_factor() if test else 1)
-    by_step, by_episode = sums.excess(sums.steps, allowed), sums.excess(sums.episodes, allowed)
+    by_step, by_episode = (_excess(of[number], sums.heaviest, allowed) for of in (sums.steps, sums.episodes))
     if not (mean := by_step or by_episode):
         return None
     average = f"{mean:.4g}" if mean < 1e80 else "over 1e+80"
@@ -269,9 +99,7 @@ def _too_heavy(sums: WeightSums, target: Policy, column: str, test: "_ColumnTest
         f"{column or 'the counted probability'} is too low{rounded}{own}."
     )
     if not by_step or (by_episode or 0) > by_step:
-        message += (
-            " If an action was drawn once for a whole episode, use --bandit with --unit."
-        )
+        message += " If an action was drawn once for a whole episode, use --bandit with --unit."
     return Finding(
         "ratio_above_one" if by_step and target.from_column else "impossible_probabilities", message
     )
@@ -288,18 +116,18 @@ class _Groups(NamedTuple):
 class _ColumnTest:
     """The tests of the logging policy's column against the sampled actions."""
 
-    def __init__(self, sample: DecisionSample, column: str) -> None:
-        self.sample, self.column = sample, column
-        self.rows = rows = sample.frame()
+    def __init__(self, sums: PropensitySums, column: str) -> None:
+        self.sample, self.column = sums.sample, column
+        self.rows = rows = self.sample.frame()
         self.probs = np.maximum(rows["prob"].to_numpy(), _LEAST)
         self.features = [c.name for c in rows if c.name.startswith(STATE) and c.null_count() < len(c)]
         self.actions = _numbered(rows["action"]) if "action" in rows else None
         self.states = _numbered(rows["state"]) if "state" in rows else np.zeros(rows.height, np.int64)
-        self.all_certain = sample.smallest > 1 - 1e-6
+        self.all_certain = self.sample.smallest > 1 - 1e-6
         # How much each sampled row counts, and each row of the whole log.
         weights = rows["weight"].to_numpy() if "weight" in rows else np.ones(rows.height)
-        self.share, self.level_share = weights / sample.heaviest, 1 / sample.heaviest
-        if "unit" in sample.roles:
+        self.share, self.level_share = weights / sums.heaviest, 1 / sums.heaviest
+        if "unit" in rows:
             self._allow_for_units(_numbered(rows["unit"]))
 
     def _allow_for_units(self, units: Ints) -> None:
@@ -452,7 +280,7 @@ class _ColumnTest:
                 continue
             if self._frequency(_highest(own), by_column)[0] < max(evidence / 20, TELLING_EVIDENCE):
                 action = shown(self.rows["action"].filter(actions == treated).to_list()[0])
-                if "treatment_prob" in self.sample.roles:
+                if self.sample.from_treatment_prob:
                     raise MclogError(
                         f"{self.column} fits the log as the probability of the action on its row, and not as "
                         f"that of the treatment. Use {option('behavior_prob', self.column)}."

@@ -124,6 +124,15 @@ class StateActionIndex:
         states = self.state_labels(self.state_of_pair if codes is None else self.state_of_pair[codes])
         return pl.DataFrame([*states, *self.pairs.labels(codes)])
 
+    def states_of(self, batch: Batch) -> Ints:
+        """The code of each row's state. New states get new codes."""
+        return self.states.encode(batch.states) if batch.states.width else np.zeros(batch.steps, np.int64)
+
+    def pairs_of(self, batch: Batch, states: Ints | None = None) -> Ints:
+        """The code of each row's state and action. `states` spares coding those again."""
+        states = self.states_of(batch) if states is None else states
+        return self.pairs.encode(batch.columns["action"].to_frame(), states)
+
     def absorb(self, other: Self) -> Recoding:
         states = self.states.absorb(other.states) if other.states.count else np.zeros(1, np.int64)
         return Recoding(states, self.pairs.absorb(other.pairs, states))
@@ -154,9 +163,8 @@ class CodedBatch:
 
     @remembered
     def states(self) -> Ints:
-        labels = self.batch.states
-        return self.codes.states.encode(labels) if labels.width else np.zeros(self.batch.steps, np.int64)
+        return self.codes.states_of(self.batch)
 
     @remembered
     def pairs(self) -> Ints:
-        return self.codes.pairs.encode(self.batch.columns["action"].to_frame(), self.states)
+        return self.codes.pairs_of(self.batch, self.states)

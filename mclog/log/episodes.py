@@ -10,7 +10,7 @@ from mclog.log.batch import Batch, remembered
 from mclog.log.codes import CodedBatch, Recoding, StateActionIndex
 from mclog.log.ids import mixed
 from mclog.log.layout import EXTRA
-from mclog.stats.paired import LoggedEpisodes, WeighedEpisodes
+from mclog.stats.paired_sums import LoggedEpisodes, WeighedEpisodes
 from mclog.stats.units import GROUPS
 from mclog.stats.weights import Scaled, Weighed, from_logarithms, returns_and_totals, scaled, times, weigh
 
@@ -31,7 +31,7 @@ class ActionProbs(NamedTuple):
 
 
 # A reader serves one thread's batches, so it may remember what it has looked up under that thread's codes.
-Reader = Callable[[CodedBatch], ActionProbs]
+Reader = Callable[["Episodes"], ActionProbs]
 
 
 class Episodes(CodedBatch):

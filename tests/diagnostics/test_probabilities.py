@@ -215,7 +215,7 @@ def test_users_who_keep_one_arm_are_one_draw_each_and_others_are_not():
 
 @pytest.mark.parametrize("order", ["action", "reward"])
 def test_a_long_log_is_sampled_all_over_however_it_is_sorted(order, monkeypatch):
-    monkeypatch.setattr("mclog.diagnostics.propensity.SAMPLED_ROWS", 2000)
+    monkeypatch.setattr("mclog.diagnostics.propensity_sums.SAMPLED_ROWS", 2000)
     log = logs.tabular(np.random.default_rng(14), 20_000, 5, 3).drop("episode", "target_prob")
     log = log.with_columns(reward=pl.col("reward") + pl.col("action"))
     assert codes(log.sort(order), bandit=True) == []

@@ -23,7 +23,7 @@ from log.forms import (
 
 import mclog
 from mclog import MclogError, UsageError
-from mclog.log.codes import CodedBatch, StateActionIndex, similar_labels
+from mclog.log.codes import StateActionIndex, similar_labels
 from mclog.log.layout import Needs
 from mclog.log.log import open_log
 
@@ -308,7 +308,7 @@ def test_labels_that_look_alike_are_one():
 )
 def test_labels_that_differ_in_case_are_pointed_out(states, alike):
     index, log = StateActionIndex(), pl.DataFrame({"state": states, "action": 0, "reward": 1})
-    assert CodedBatch(batch(log, Needs(states=True), bandit=True), index).pairs.tolist() == [0, 1]
+    assert index.pairs_of(batch(log, Needs(states=True), bandit=True)).tolist() == [0, 1]
     assert (f'"{states[1]}"' in (similar_labels(index) or "")) == alike
 
 
@@ -317,5 +317,5 @@ def test_labels_that_differ_in_case_are_pointed_out(states, alike):
 def test_a_missing_label_may_be_a_label_of_its_own(labels):
     column = pl.Series([*labels, None, None])
     log, needs = pl.DataFrame({"state": column, "action": column, "reward": 1}), Needs(unchecked_labels=True)
-    assert CodedBatch(batch(log, needs, bandit=True), StateActionIndex()).pairs.tolist() == [0, 1, 2, 2]
+    assert StateActionIndex().pairs_of(batch(log, needs, bandit=True)).tolist() == [0, 1, 2, 2]
     assert "state must not be null" in refusal(log, needs | Needs(states=True), bandit=True)

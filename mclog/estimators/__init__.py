@@ -1,15 +1,8 @@
 """The estimators, one to a file, and `evaluate`, which runs them on a log."""
 
-# Where each built-in estimator lives. It is imported only when it is named.
-ESTIMATORS = {
-    "auto": "importance_sampling.AUTO",
-    "weighted": "importance_sampling.WEIGHTED",
-    "ordinary": "importance_sampling.ORDINARY",
-    "per_decision": "per_decision.PER_DECISION",
-    "weighted_per_decision": "per_decision.WEIGHTED_PER_DECISION",
-    "per_decision_baseline": "importance_sampling.PER_DECISION_BASELINE",
-    "model": "model_based.MODEL",
-    "doubly_robust": "doubly_robust.DOUBLY_ROBUST",
-    "weighted_doubly_robust": "doubly_robust.WEIGHTED_DOUBLY_ROBUST",
-}
+# The names of the built-in estimators. `settings.built_in` gives the one that a name means.
+ESTIMATORS = (
+    *("auto", "weighted", "ordinary", "per_decision", "weighted_per_decision", "per_decision_baseline"),
+    *("model", "doubly_robust", "weighted_doubly_robust"),
+)
 INTERVALS = ("default", "sequential", "bound", "bootstrap")

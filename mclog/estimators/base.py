@@ -1,8 +1,7 @@
 """What an estimator is: sums that ride on the first pass over the log, and a fit that is made from them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from importlib import import_module
+from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -12,6 +11,7 @@ from mclog.diagnostics.overlap import TargetProbs
 from mclog.estimators.value_tables import ValueTables
 from mclog.log.episodes import Accumulator, Episodes
 from mclog.log.sample import Sample
+from mclog.policies.behavior import fitted_rows
 from mclog.results.values import Note
 from mclog.stats.intervals import sequential_level
 from mclog.stats.moments import WeightedMoments, weighted
@@ -37,6 +37,7 @@ class ScoredLog:
     refuted: frozenset[int]  # the targets whose weights cannot come from true probabilities
     target_probs: TargetProbs | None  # None unless states and actions repeat
     held_out: bool  # only the episodes that no target was learned from are scored
+    shared_fits: dict[object, Any] = field(default_factory=dict)  # each serves two estimators
 
     @property
     def targets(self) -> range:
@@ -155,32 +156,11 @@ class Estimator(Protocol):
 
 @dataclass(frozen=True)
 class BuiltIn:
-    """One of mclog's own estimators.
-
-    Another may take its place where states hardly repeat, or where the logging policy is fitted to the
-    features. The last two fields say where that one lives.
-    """
+    """One of mclog's own estimators."""
 
     name: str
     accumulator: Callable[[int], Accumulator]
     fit: Callable[[Any, ScoredLog], Fit]
-    with_rare_states: str | None = None
-    with_fitted_behavior: str | None = None
-
-    @staticmethod
-    def at(place: str) -> "BuiltIn":
-        """The one that lives at `module.NAME`."""
-        module, name = place.split(".")
-        return getattr(import_module(f"mclog.estimators.{module}"), name)
-
-    def form(self, rare_states: bool, fitted_behavior: bool) -> "BuiltIn":
-        place = (rare_states and self.with_rare_states) or (fitted_behavior and self.with_fitted_behavior)
-        return self.at(place) if place else self
-
-
-def fitted_rows(sample: Sample) -> int:
-    """The rows that a classifier learned the logging policy from, or 0."""
-    return getattr(sample.behavior, "fitted_rows", 0)
 
 
 def sample_weights(episodes: Episodes) -> Floats:

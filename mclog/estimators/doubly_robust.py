@@ -13,10 +13,10 @@ from typing import Any, Self
 import numpy as np
 
 from mclog.compiled import Floats, Ints
-from mclog.estimators.base import BuiltIn, Fit, ScoredLog, sample_weights
+from mclog.estimators.base import BuiltIn, ScoredLog, sample_weights
 from mclog.estimators.counted_model import SortedIndex, TransitionCounts, tabular_policies
 from mclog.estimators.importance_sampling import GroupedCells
-from mclog.estimators.per_decision import PerDecisionIS, PerDecisionSums
+from mclog.estimators.per_decision import PerDecisionIS, PerDecisionSums, plain_and_weighted
 from mclog.log.batch import Batch
 from mclog.log.codes import Recoding
 from mclog.log.episodes import Blank, Episodes
@@ -106,11 +106,11 @@ class ColumnQ:
         q, v = self.names[target]
         return episodes.column(q), episodes.column(v)
 
-    def estimators(self) -> tuple[BuiltIn, BuiltIn]:
-        return both_estimators(partial(CorrectionSums, self), self._fit)
+    def estimators(self) -> dict[str, BuiltIn]:
+        return plain_and_weighted("doubly_robust", partial(CorrectionSums, self), self._fit)
 
-    def _fit(self, sums: CorrectionSums, log: ScoredLog, normalised: bool) -> Fit:
-        fit = DoublyRobust(sums, log, normalised)
+    def _fit(self, sums: CorrectionSums, log: ScoredLog) -> DoublyRobust:
+        fit = DoublyRobust(sums, log)
         fit.objections = [
             Note(
                 "inconsistent_model",
@@ -149,8 +149,6 @@ class FoldCounts:
 
     def __init__(self, targets: int) -> None:
         self.folds = TransitionCounts(), TransitionCounts()
-        # Of the second pass, which serves both estimators.
-        self.corrections: CorrectionSums | None = None
 
     def update(self, episodes: Episodes) -> None:
         folds = episodes.groups(2)
@@ -179,24 +177,9 @@ def cross_fitted_q(folds: Sequence[TransitionCounts], log: ScoredLog) -> Counted
     return CountedQ(index, whole.limit, q, v)
 
 
-def _counted_fit(sums: FoldCounts, log: ScoredLog, normalised: bool) -> Fit:
-    if sums.corrections is None:
-        blank = partial(CorrectionSums, cross_fitted_q(sums.folds, log), len(log.targets))
-        (sums.corrections,) = log.sample.reduce(blank)
-    return DoublyRobust(sums.corrections, log, normalised)
+def _fit(sums: FoldCounts, log: ScoredLog) -> DoublyRobust:
+    (later,) = log.sample.reduce(partial(CorrectionSums, cross_fitted_q(sums.folds, log), len(log.targets)))
+    return DoublyRobust(later, log)
 
 
-def both_estimators(
-    accumulator: Callable[[int], Any], fit: Callable[..., Fit], fitted: Sequence[str | None] = (None, None)
-) -> tuple[BuiltIn, BuiltIn]:
-    """The plain and the weighted one, on one source of q. Their forms on features live at `fitted`."""
-    plain, normalised = partial(fit, normalised=False), partial(fit, normalised=True)
-    return (
-        BuiltIn("doubly_robust", accumulator, plain, fitted[0], fitted[0]),
-        BuiltIn("weighted_doubly_robust", accumulator, normalised, fitted[1], fitted[1]),
-    )
-
-
-DOUBLY_ROBUST, WEIGHTED_DOUBLY_ROBUST = both_estimators(
-    FoldCounts, _counted_fit, ["fitted_reward.DOUBLY_ROBUST", "fitted_reward.WEIGHTED_DOUBLY_ROBUST"]
-)
+DOUBLY_ROBUST = plain_and_weighted("doubly_robust", FoldCounts, _fit)

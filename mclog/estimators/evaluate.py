@@ -11,7 +11,7 @@ import numpy as np
 
 from mclog.diagnostics.propensity import PropensitySums, PropensityTest, test_propensities
 from mclog.errors import MclogError, UsageError
-from mclog.estimators.base import BEHAVIOR, Ends, Fit, NoModel, ScoredLog, fitted_rows
+from mclog.estimators.base import BEHAVIOR, Ends, Fit, NoModel, ScoredLog
 from mclog.estimators.importance_sampling import ReturnSums, default_fit
 from mclog.estimators.pass_plan import Extras, PassPlan, plan_pass
 from mclog.estimators.settings import Settings
@@ -19,6 +19,7 @@ from mclog.log.episodes import Blank
 from mclog.log.intake import Intake
 from mclog.log.log import Log
 from mclog.log.sample import Accumulators, OfReward, Sample
+from mclog.policies.behavior import fitted_rows
 from mclog.policies.binding import bound, first_pass, held_out, learned_here
 from mclog.policies.holdout import Fingerprint
 from mclog.policies.specs import TargetSpec

@@ -14,9 +14,9 @@ import polars as pl
 
 from mclog.compiled import Floats, Ints
 from mclog.errors import MclogError, UsageError
-from mclog.estimators.base import BEHAVIOR, Ends, Fit, NoModel, ScoredLog, fitted_rows
-from mclog.estimators.doubly_robust import CorrectionSums, both_estimators
-from mclog.estimators.per_decision import PerDecisionIS
+from mclog.estimators.base import BEHAVIOR, Ends, NoModel, ScoredLog
+from mclog.estimators.doubly_robust import CorrectionSums
+from mclog.estimators.per_decision import PerDecisionIS, plain_and_weighted
 from mclog.features.encoding import Encoder
 from mclog.features.learners import CrossFitted, Learner, groups_of_rows, weights_of_rows
 from mclog.features.training import training_episodes
@@ -24,6 +24,7 @@ from mclog.log.batch import Batch
 from mclog.log.codes import Recoding
 from mclog.log.episodes import Episodes
 from mclog.log.sample import Sample
+from mclog.policies.behavior import fitted_rows
 from mclog.policies.targets import Policy
 from mclog.stats.steps import step_numbers
 
@@ -122,12 +123,12 @@ def _q_and_v(models: Sequence[ReturnModel], episodes: Episodes, target: int) -> 
 
 
 class Deferred:
-    """Sums nothing in the first pass. It keeps the sums of a later one, which serve both estimators."""
+    """Sums nothing in the first pass. It only names the columns that the later passes read."""
 
     columns = ("features", "action")
 
     def __init__(self, targets: int) -> None:
-        self.corrections: CorrectionSums | None = None
+        pass
 
     def update(self, episodes: Episodes) -> None:
         pass
@@ -160,14 +161,12 @@ def learner_for(sample: Sample) -> Learner:
         raise NoModel(f"the states hardly repeat, and {error}".removesuffix(".")) from None
 
 
-def _fit(sums: Deferred, log: ScoredLog, normalised: bool) -> Fit:
+def _fit(sums: Deferred, log: ScoredLog) -> PerDecisionIS:
     sample = log.sample
-    if sums.corrections is None:
-        learner, episodes = learner_for(sample), training_episodes(sample)
-        models = [ReturnModel.fitted(learner, episodes, p, n) for n, p in enumerate(sample.targets)]
-        (sums.corrections,) = sample.reduce(partial(CorrectionSums, partial(_q_and_v, models), len(models)))
-    kind = FittedBehaviorFit if fitted_rows(sample) else PerDecisionIS
-    return kind(sums.corrections, log, normalised)
+    learner, episodes = learner_for(sample), training_episodes(sample)
+    models = [ReturnModel.fitted(learner, episodes, p, n) for n, p in enumerate(sample.targets)]
+    (later,) = sample.reduce(partial(CorrectionSums, partial(_q_and_v, models), len(models)))
+    return (FittedBehaviorFit if fitted_rows(sample) else PerDecisionIS)(later, log)
 
 
-DOUBLY_ROBUST, WEIGHTED_DOUBLY_ROBUST = both_estimators(Deferred, _fit)
+DOUBLY_ROBUST = plain_and_weighted("doubly_robust", Deferred, _fit)

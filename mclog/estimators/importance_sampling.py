@@ -198,15 +198,15 @@ class PerDecisionBaseline(WeightedIS):
 
 def default_fit(sums: ReturnSums, log: ScoredLog) -> Fit:
     """`per_decision_baseline`, or `weighted` where all reward comes at the end, or episodes are very few."""
-    estimator = PER_DECISION_BASELINE if log.paired.baseline_helps()[0] else WEIGHTED
-    fit = estimator.fit(sums, log)
-    fit.chosen = estimator.name
+    name = "per_decision_baseline" if log.paired.baseline_helps()[0] else "weighted"
+    fit = IMPORTANCE_SAMPLING[name].fit(sums, log)
+    fit.chosen = name
     return fit
 
 
-WEIGHTED = BuiltIn("weighted", ReturnSums, WeightedIS)
-ORDINARY = BuiltIn("ordinary", ReturnSums, OrdinaryIS)
-PER_DECISION_BASELINE = BuiltIn("per_decision_baseline", ReturnSums, PerDecisionBaseline)
-# The errors of fitted probabilities bias importance sampling. A doubly robust estimate feels only their
-# product with the errors of q.
-AUTO = BuiltIn("auto", ReturnSums, default_fit, with_fitted_behavior="fitted_reward.DOUBLY_ROBUST")
+IMPORTANCE_SAMPLING = {
+    "auto": BuiltIn("auto", ReturnSums, default_fit),
+    "weighted": BuiltIn("weighted", ReturnSums, WeightedIS),
+    "ordinary": BuiltIn("ordinary", ReturnSums, OrdinaryIS),
+    "per_decision_baseline": BuiltIn("per_decision_baseline", ReturnSums, PerDecisionBaseline),
+}

@@ -272,4 +272,4 @@ class ModelBased(Fit):
         return tables.without_intervals() if unknown else tables
 
 
-MODEL = BuiltIn("model", TransitionCounts, ModelBased, with_rare_states="fitted_model.MODEL")
+MODEL = BuiltIn("model", TransitionCounts, ModelBased)

@@ -7,12 +7,12 @@ from typing import Any
 
 from mclog.diagnostics.overlap import TargetProbs
 from mclog.diagnostics.propensity import PropensitySums
-from mclog.estimators.base import BuiltIn, Estimator
+from mclog.estimators.base import Estimator
 from mclog.estimators.bound import BettingBound
-from mclog.estimators.importance_sampling import AUTO, ReturnSums
+from mclog.estimators.importance_sampling import ReturnSums
 from mclog.estimators.risk import ReturnDistributions
 from mclog.estimators.segments import Segments, segment_columns
-from mclog.estimators.settings import Settings
+from mclog.estimators.settings import Settings, built_in, is_built_in
 from mclog.estimators.value_tables import Visits
 from mclog.log.episodes import Blank
 from mclog.log.layout import Needs
@@ -59,7 +59,7 @@ class PassPlan:
 
 
 def plan_pass(log: Log, choices: Sequence[TargetSpec], settings: Settings, extras: Extras) -> PassPlan:
-    count, estimators = len(choices), (settings.estimators if choices else ()) or [AUTO]
+    count, estimators = len(choices), (settings.estimators if choices else ()) or [built_in("auto")]
     settings.refuse_clashes(log, count)
     columns = {each.name: set(getattr(each.accumulator(count), "columns", ())) for each in estimators}
     needs, blanks = extras.needs | _needs(log, columns), dict[Any, Blank]()
@@ -78,8 +78,9 @@ def plan_pass(log: Log, choices: Sequence[TargetSpec], settings: Settings, extra
         view = view_for(log, choices, needs)
     discrete = "action" in log.roles and not log.reading.get("density")
     untabular = _UNTABULAR.get(rare or "" if discrete else "actions")
-    situation = rare == "states" and labels.actions, bool(choices) and fits_behavior(view)
-    forms = [each.form(*situation) if isinstance(each, BuiltIn) else each for each in estimators]
+    fitted = bool(choices) and fits_behavior(view)
+    suited = partial(built_in, rare_states=rare == "states" and labels.actions, fitted_behavior=fitted)
+    forms = [suited(each.name) if is_built_in(each) else each for each in estimators]
     if forms != list(estimators):
         # Of two with one name, the one that was asked for by that name stands.
         named = {each.name: each for each in forms} | {e.name: e for e in forms if e in estimators}

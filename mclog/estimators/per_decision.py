@@ -1,8 +1,10 @@
 """Per-decision importance sampling (Sutton and Barto, §5.9): a reward has the ratios up to its own step."""
 
+from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -10,7 +12,7 @@ from mclog.compiled import Floats
 from mclog.estimators.base import BEHAVIOR, BuiltIn, Ends, Fit, ScoredLog
 from mclog.estimators.importance_sampling import GroupedCells, GroupedReturns
 from mclog.log.codes import Recoding
-from mclog.log.episodes import Blank, Episodes
+from mclog.log.episodes import Accumulator, Blank, Episodes
 from mclog.stats.bootstrap import MOST_GROUPS, resampled_mean, resampled_normalised, resamples
 from mclog.stats.intervals import doubt
 from mclog.stats.moments import WeightedMoments, weighted
@@ -117,7 +119,20 @@ class PerDecisionIS(Fit):
         return {BEHAVIOR: behavior} | {target: values(target) for target in log.targets}
 
 
-PER_DECISION = BuiltIn("per_decision", PerDecisionSums, PerDecisionIS)
-WEIGHTED_PER_DECISION = BuiltIn(
-    "weighted_per_decision", PerDecisionSums, partial(PerDecisionIS, normalised=True)
-)
+def plain_and_weighted(
+    name: str, accumulator: Callable[[int], Accumulator], fit: Callable[[Any, ScoredLog], PerDecisionIS]
+) -> dict[str, BuiltIn]:
+    """The estimators `name` and `weighted_name`. They share one fit, since it may cost a pass."""
+
+    def form(normalised: bool, sums: Any, log: ScoredLog) -> Fit:
+        if fit not in log.shared_fits:
+            log.shared_fits[fit] = fit(sums, log)
+        own = copy(log.shared_fits[fit])
+        own.normalised = normalised
+        return own
+
+    forms = {name: False, f"weighted_{name}": True}
+    return {each: BuiltIn(each, accumulator, partial(form, normalised)) for each, normalised in forms.items()}
+
+
+PER_DECISION = plain_and_weighted("per_decision", PerDecisionSums, PerDecisionIS)

@@ -8,8 +8,10 @@ import numpy as np
 
 from mclog.errors import UsageError
 from mclog.estimators import ESTIMATORS, INTERVALS
-from mclog.estimators.base import BuiltIn, Estimator
+from mclog.estimators.base import Estimator
 from mclog.estimators.gate import Margin, Requirement, requirements
+from mclog.estimators.importance_sampling import IMPORTANCE_SAMPLING
+from mclog.estimators.per_decision import PER_DECISION
 from mclog.log.log import Log
 from mclog.options import check_choice, check_number
 from mclog.policies.holdout import Holdout
@@ -98,8 +100,29 @@ def several(given: object, *, split: bool = True) -> list[Any]:
     return [part for some in parts for part in some if part is not None]
 
 
-def built_in(name: str) -> Estimator:
-    return BuiltIn.at(ESTIMATORS[name])
+def built_in(name: str, *, rare_states: bool = False, fitted_behavior: bool = False) -> Estimator:
+    """The estimator of this name, in the form that suits the log.
+
+    Those that have a model are imported only when named, as scipy is slow to load.
+    """
+    # The errors of fitted probabilities bias importance sampling. A doubly robust estimate feels only their
+    # product with the errors of q.
+    if name == "auto" and fitted_behavior:
+        name = "doubly_robust"
+    if name == "model":
+        from mclog.estimators import fitted_model, model_based
+
+        return fitted_model.MODEL if rare_states else model_based.MODEL
+    if name.endswith("doubly_robust"):
+        from mclog.estimators import doubly_robust, fitted_reward
+
+        return (fitted_reward if rare_states or fitted_behavior else doubly_robust).DOUBLY_ROBUST[name]
+    return (IMPORTANCE_SAMPLING | PER_DECISION)[name]
+
+
+def is_built_in(estimator: Estimator) -> bool:
+    """Whether it is what its name means by default, and not a user's own or one with the user's q."""
+    return estimator.name in ESTIMATORS and estimator is built_in(estimator.name)
 
 
 def _estimators(given: object, columns: list[tuple[str, str]]) -> tuple[Estimator, ...]:
@@ -117,7 +140,7 @@ def _estimators(given: object, columns: list[tuple[str, str]]) -> tuple[Estimato
     if columns:
         from mclog.estimators.doubly_robust import ColumnQ
 
-        robust = {each.name: each for each in ColumnQ(columns).estimators() if each.name in found}
+        robust = {name: each for name, each in ColumnQ(columns).estimators().items() if name in found}
         if not robust:
             raise UsageError("--q-column and --v-column serve only the doubly robust estimators. Name one.")
         found |= robust

@@ -124,12 +124,13 @@ class FittedBehavior(Policy):
             found[rows] = probs[np.arange(len(rows)), places[rows]]
         return ActionProbs(found)
 
-    @property
-    def fitted_rows(self) -> int:
-        return self.rows
-
     def note(self) -> tuple[str, str]:
         return "estimated_behavior", self.report
+
+
+def fitted_rows(sample: Sample) -> int:
+    """The rows that a classifier learned the logging policy from, or 0."""
+    return sample.behavior.rows if isinstance(sample.behavior, FittedBehavior) else 0
 
 
 def _fitted(view: View, seed: int) -> FittedBehavior:

@@ -96,10 +96,6 @@ class Fingerprint:
         self.unit_sketches = {key: Sketch() for key in keyed_by}
         self._actions = Codes()
 
-    @property
-    def fingerprint(self) -> Self:
-        return self
-
     def update(self, episodes: CodedBatch) -> None:
         self.add(episodes.batch)
 

@@ -29,8 +29,7 @@ from mclog.io.values import (
     typed_out,
 )
 from mclog.log.layout import state_name
-from mclog.policies.targets import TABLE_COLUMNS
-from mclog.policies.targets import PolicyTable as PolicyTable
+from mclog.policies.targets import TABLE_COLUMNS, PolicyTable
 from mclog.wording import counted, listed, shown
 
 _RECORDED = ("learned_from", "bins")

@@ -50,11 +50,6 @@ class Policy(ABC):
         """`distribution` for a batch's rows, or None if only the logged action's probability is known."""
         return self.distribution(with_plain_text(batch.states))
 
-    @property
-    def fitted_rows(self) -> int:
-        """The rows that a classifier learned it from, or 0."""
-        return 0
-
     def note(self) -> tuple[str, str] | None:
         """The code and the text of what a user must be told of it."""
         return None
@@ -229,7 +224,3 @@ class PolicyTable(Policy):
                 f"{self.name} never names the action '{shown(doubtful[0])}', which the log has{beside}. "
                 "Correct the log or, if it is an action of its own, give it a row, even with prob 0."
             )
-
-
-def TableTarget(name: str, table: PolicyTable) -> PolicyTable:
-    return table

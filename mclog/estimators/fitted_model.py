@@ -8,20 +8,18 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-import polars as pl
 
 from mclog.compiled import Floats, Ints
 from mclog.estimators.base import BEHAVIOR, BuiltIn, Fit, NoModel, ScoredLog, sample_weights
 from mclog.estimators.fitted_dynamics import WAVES, FittedDynamics, pick
 from mclog.estimators.fitted_reward import Deferred, ReturnModel, is_column, learner_for, plain_ratios
 from mclog.estimators.model_based import contradiction, time_limit_notes
-from mclog.features.encoding import Encoder
+from mclog.features.encoding import Encoder, places_among
 from mclog.features.learners import Learner, Model, groups_of_rows
 from mclog.features.training import training_episodes
 from mclog.io.labels import canonical
 from mclog.log.batch import Batch
 from mclog.log.bins import binned
-from mclog.log.codes import with_plain_text
 from mclog.log.episodes import Episodes
 from mclog.log.layout import FEATURE, STATE
 from mclog.policies.targets import ActionColumnTarget
@@ -59,8 +57,9 @@ class Run(NamedTuple):
 
 
 def _one_step(learner: Learner, episodes: Episodes, log: ScoredLog, target: int) -> Run:
-    policy, probs = log.sample.targets[target], episodes.weights(target).probs
-    model = ReturnModel.fitted(learner, episodes, policy, target)
+    policy = log.sample.targets[target]
+    probs = policy.read(episodes)
+    model = ReturnModel.fitted(learner, episodes, policy, target, probs)
     if model.favoured is not None and not np.isin(probs.probabilities(), (0, 1)).all():
         raise NoModel(
             f"{log.names[target]} gives only the logged action's probability, so it cannot be asked about "
@@ -122,19 +121,14 @@ class Simulator:
 
     def __init__(self, learner: Learner, episodes: Episodes, log: ScoredLog) -> None:
         batch, self.episodes, self.log = episodes.batch, episodes, log
-        logged = with_plain_text(batch.frame.select("action")).to_series()
+        logged = batch.frame["action"]
         self.actions = logged.unique().sort()
         self.limit = log.extremes.time_limit or _pile_up(batch.lengths, log.extremes.longest)
-        self.dynamics = FittedDynamics(episodes, self._numbered(logged), self.limit, learner)
+        self.dynamics = FittedDynamics(episodes, places_among(self.actions, logged), self.limit, learner)
         self.imitations = {BEHAVIOR: self._imitation(plain_ratios(episodes, BEHAVIOR))}
         for target, policy in enumerate(log.sample.targets):
             if isinstance(policy, ActionColumnTarget) or is_column(policy, batch):
                 self.imitations[target] = self._faithful_imitation(target)
-
-    def _numbered(self, actions: pl.Series) -> Ints:
-        """Each action's place among the logged ones. Any other comes after them."""
-        count = len(self.actions)
-        return actions.replace_strict(self.actions, np.arange(count), default=count).to_numpy()
 
     def _imitation(self, ratios: Floats) -> Model:
         dynamics, learner = self.dynamics, Learner.of(self.log.sample, len(self.actions))
@@ -210,11 +204,8 @@ class Simulator:
         simulated = Batch(batch.frame[rows].with_columns(columns), np.arange(len(rows) + 1), batch.layout)
         choices = self.log.sample.targets[target].choices(simulated)
         assert choices is not None
-        np.add.at(
-            probs,
-            (choices["state"].to_numpy(), self._numbered(choices["action"])),
-            choices["prob"].to_numpy(),
-        )
+        places = places_among(self.actions, choices["action"])  # −1, the last, if never logged
+        np.add.at(probs, (choices["state"].to_numpy(), places), choices["prob"].to_numpy())
         if self.episodes.weights(target).probs.keep is None:  # a table that has only the logged states
             probs[:, -1] += ~probs.any(axis=1)
         return probs

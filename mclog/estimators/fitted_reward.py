@@ -22,7 +22,7 @@ from mclog.features.learners import CrossFitted, Learner, groups_of_rows, weight
 from mclog.features.training import training_episodes
 from mclog.log.batch import Batch
 from mclog.log.codes import Recoding
-from mclog.log.episodes import Episodes
+from mclog.log.episodes import ActionProbs, Episodes
 from mclog.log.sample import Sample
 from mclog.policies.behavior import fitted_rows
 from mclog.policies.targets import Policy
@@ -58,14 +58,18 @@ class ReturnModel:
     favoured: float | None
 
     @classmethod
-    def fitted(cls, learner: Learner, episodes: Episodes, policy: Policy, target: int) -> Self:
-        batch, weights, mass = episodes.batch, episodes.weights(target), weights_of_rows(episodes)
-        probs, actions = weights.probs.probabilities(), batch.frame.get_column("action", default=None)
-        favoured = None
+    def fitted(
+        cls, learner: Learner, episodes: Episodes, policy: Policy, target: int, own: ActionProbs
+    ) -> Self:
+        """`own` are the policy's probabilities. Only a column needs b too, which may be costly to predict."""
+        batch, mass = episodes.batch, weights_of_rows(episodes)
         if is_column(policy, batch):
             ratios = plain_ratios(episodes, target)
             probs, actions = (ratios > 1).astype(float), None
             favoured = float((mass * ratios) @ probs / (mass @ ratios or 1))
+        else:
+            probs, favoured = own.probabilities(), None
+            actions = batch.frame.get_column("action", default=None)
         frame = _inputs(batch.features, step_numbers(episodes.offsets), probs, actions)
         encoder = Encoder(frame)
         model = learner.cross_fit(
@@ -164,7 +168,9 @@ def learner_for(sample: Sample) -> Learner:
 def _fit(sums: Deferred, log: ScoredLog) -> PerDecisionIS:
     sample = log.sample
     learner, episodes = learner_for(sample), training_episodes(sample)
-    models = [ReturnModel.fitted(learner, episodes, p, n) for n, p in enumerate(sample.targets)]
+    models = [
+        ReturnModel.fitted(learner, episodes, p, n, p.read(episodes)) for n, p in enumerate(sample.targets)
+    ]
     (later,) = sample.reduce(partial(CorrectionSums, partial(_q_and_v, models), len(models)))
     return (FittedBehaviorFit if fitted_rows(sample) else PerDecisionIS)(later, log)
 

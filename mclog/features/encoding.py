@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import polars as pl
 
-from mclog.compiled import Floats
+from mclog.compiled import Floats, Ints
 from mclog.log.bins import as_lists, is_vector
 
 # Of a column of text, only so many of the commonest values are told apart: in `matrix`, and in `plain`.
@@ -92,6 +92,14 @@ class Encoder:
             return counts.cast(column.dtype, strict=False)
 
         return pl.DataFrame([restored(column, column.name).alias(column.name) for column in like])
+
+
+def places_among(known: pl.Series, labels: pl.Series) -> Ints:
+    """Each label's place in `known`, or −1."""
+    places = pl.DataFrame({"label": known}).with_row_index()
+    found = pl.DataFrame({"label": labels.cast(known.dtype)})
+    found = found.join(places, "label", "left", maintain_order="left")
+    return found["index"].cast(pl.Int64).fill_null(-1).to_numpy()
 
 
 def _commonest(column: pl.Series) -> pl.Series:

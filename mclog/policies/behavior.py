@@ -3,18 +3,19 @@
 They are counted where states repeat. Where they hardly do, a classifier is fitted to the features.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from hashlib import sha256
 from typing import Self
 
 import numpy as np
 import polars as pl
 
-from mclog.compiled import Floats, Ints
+from mclog.compiled import Floats, Ints, read_only
 from mclog.errors import MclogError, UsageError
-from mclog.features.encoding import Encoder
+from mclog.features.encoding import Encoder, places_among
 from mclog.features.learners import CrossFitted, Learner, groups_of_rows, weights_of_rows
 from mclog.features.training import training_episodes
-from mclog.log.codes import CodedBatch, Recoding, with_plain_text
+from mclog.log.codes import CodedBatch, Recoding
 from mclog.log.episodes import ActionProbs, Episodes
 from mclog.log.log import View
 from mclog.log.sample import Sample, hardly_repeat
@@ -29,6 +30,8 @@ COUNTABLE = 0.5
 SCARCE = 0.05
 # So many rows are predicted at once.
 _ROWS = 20_000
+# The probabilities of about so many rows are kept for the later passes, at 8 bytes each.
+REMEMBERED_ROWS = 2_000_000
 
 
 def behavior_policy(view: View, seed: int = 0) -> Policy:
@@ -111,18 +114,28 @@ class FittedBehavior(Policy):
     calibration: Calibration
     rows: int  # that it was fitted on
     report: str
+    known: dict[bytes, Floats] = field(default_factory=dict)  # by a digest of the batch's ids and lengths
 
     def read(self, episodes: CodedBatch) -> ActionProbs:
         assert isinstance(episodes, Episodes)
+        key = sha256(np.concatenate([episodes.batch.keys, episodes.offsets])).digest()
+        if (found := self.known.get(key)) is None:
+            found = read_only(self._predicted(episodes))
+            # Count on a copy, as other threads may be adding to it.
+            if sum(map(len, self.known.copy().values())) < REMEMBERED_ROWS:
+                self.known[key] = found
+        return ActionProbs(found)
+
+    def _predicted(self, episodes: Episodes) -> Floats:
         features, groups = episodes.batch.features, groups_of_rows(episodes)
-        places = _places(episodes, self.actions)
+        places = places_among(self.actions, episodes.batch.frame["action"])
         # An action that the draw lacks is taken to be as rare as its rarest.
         found = np.full(len(places), self.calibration.shares.min())
         for first in range(0, len(places), _ROWS):
             rows = first + np.flatnonzero(places[first : first + _ROWS] >= 0)
             probs = self.calibration(self.model.predict(self.encoder.matrix(features[rows]), groups[rows]))
             found[rows] = probs[np.arange(len(rows)), places[rows]]
-        return ActionProbs(found)
+        return found
 
     def note(self) -> tuple[str, str]:
         return "estimated_behavior", self.report
@@ -141,7 +154,7 @@ def _fitted(view: View, seed: int) -> FittedBehavior:
             f"{view.log.name}: --estimate-behavior fits at most {MOST_ACTIONS} actions, but the log has "
             f"{len(actions):,} or more. Group the actions, or log their probabilities."
         )
-    encoder, taken = Encoder(episodes.batch.features), _places(episodes, actions)
+    encoder, taken = Encoder(episodes.batch.features), places_among(actions, episodes.batch.frame["action"])
     matrix = encoder.matrix(episodes.batch.features)
     groups, weights = groups_of_rows(episodes), weights_of_rows(episodes)
     model = Learner.of(sample, len(actions)).cross_fit(encoder, matrix, taken, weights, groups)
@@ -150,13 +163,6 @@ def _fitted(view: View, seed: int) -> FittedBehavior:
     calibration = Calibration.likeliest(probs, taken, weights, shares)
     report = _report(calibration(probs), taken, weights, shares)
     return FittedBehavior("fitted", actions, encoder, model, calibration, len(matrix), report)
-
-
-def _places(episodes: Episodes, actions: pl.Series) -> Ints:
-    """Each row's place in `actions`, or −1."""
-    logged = with_plain_text(episodes.batch.frame.select("action"))
-    found = logged.join(actions.to_frame().with_row_index(), "action", "left", maintain_order="left")
-    return found["index"].cast(pl.Int64).fill_null(-1).to_numpy()
 
 
 def _report(probs: Floats, taken: Ints, weights: Floats, shares: Floats) -> str:

@@ -173,3 +173,20 @@ def test_without_the_extra(monkeypatch):
 def test_a_function_takes_missing_values_in_states_that_repeat():
     result = scored(shop(300), state="city", target=lambda states: ["b"] * len(states))
     assert holds(result.target.difference, 0.5)
+
+
+def test_later_passes_reuse_fitted_probabilities_up_to_a_limit(monkeypatch, tiny_batches):
+    predicted = []
+
+    class Counting(LogisticRegression):
+        def predict_proba(self, inputs):
+            predicted.append(len(inputs))
+            return super().predict_proba(inputs)
+
+    options = {"target": "always:b", "estimate_behavior": True, **LINEAR, "classifier": Counting()}
+    remembered = scored(shop(120, lean=0.5), **options).target
+    assert sum(predicted) == 2 * 120  # for the calibration, and in the first pass
+    predicted.clear()
+    monkeypatch.setattr("mclog.policies.behavior.REMEMBERED_ROWS", 0)
+    assert scored(shop(120, lean=0.5), **options).target == remembered
+    assert sum(predicted) == 3 * 120

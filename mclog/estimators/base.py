@@ -15,8 +15,8 @@ from mclog.policies.behavior import fitted_rows
 from mclog.results.values import Note
 from mclog.stats.intervals import sequential_level
 from mclog.stats.moments import WeightedMoments, weighted
-from mclog.stats.paired import BEHAVIOR as BEHAVIOR
 from mclog.stats.paired import Paired, Support
+from mclog.stats.paired_sums import BEHAVIOR as BEHAVIOR
 from mclog.stats.return_bounds import ReturnBounds, RewardExtremes
 
 # The ends of an interval. An open end is infinite, and an unknown one is NaN.

@@ -12,7 +12,7 @@ from mclog.compiled import Floats, Ints, kernel
 from mclog.errors import MclogError
 from mclog.estimators.base import NoModel, ScoredLog, sample_weights
 from mclog.log.batch import Batch
-from mclog.log.codes import CodedBatch, Recoding, StateActionIndex
+from mclog.log.codes import Recoding, StateActionIndex
 from mclog.log.episodes import Episodes
 from mclog.mdp.tabular import TabularMDP, TabularPolicy
 from mclog.mdp.transitions import Transitions
@@ -150,7 +150,7 @@ class SortedIndex:
         codes.pairs.encode(self.actions, self.state)
 
         def read(batch: Batch) -> Ints:
-            pairs = CodedBatch(batch, codes).pairs
+            pairs = codes.pairs_of(batch)
             if codes.pairs.count > len(self.order):
                 raise MclogError(f"{batch.layout.roles.log} changed while it was being read. Try again.")
             return pairs

@@ -9,7 +9,8 @@ from functools import partial
 
 import numpy as np
 
-from mclog.diagnostics.propensity import PropensitySums, PropensityTest, test_propensities
+from mclog.diagnostics.propensity import PropensityTest, test_propensities
+from mclog.diagnostics.propensity_sums import PropensitySums
 from mclog.errors import MclogError, UsageError
 from mclog.estimators.base import BEHAVIOR, Ends, Fit, NoModel, ScoredLog
 from mclog.estimators.importance_sampling import ReturnSums, default_fit

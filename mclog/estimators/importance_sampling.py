@@ -24,7 +24,8 @@ from mclog.stats.moments import (
     ordinary,
     weighted,
 )
-from mclog.stats.paired import Paired, PairedSums, Support, repeating_units
+from mclog.stats.paired import Paired, Support, repeating_units
+from mclog.stats.paired_sums import PairedSums
 from mclog.stats.return_bounds import ReturnTails, RewardExtremes
 from mclog.stats.weights import Scaled, times
 
@@ -180,7 +181,7 @@ class OrdinaryIS(WeightedIS):
 
 
 class PerDecisionBaseline(WeightedIS):
-    """V = Ḡ + Σ Σₜ (wₜ − wₜ₋₁)(Gₜ − cₜ) / Σ W, as `mclog.stats.paired` sets out."""
+    """V = Ḡ + Σ Σₜ (wₜ − wₜ₋₁)(Gₜ − cₜ) / Σ W, as `mclog.stats.paired_sums` sets out."""
 
     def value(self, target: int) -> float:
         return float(self.log.paired.value(target)[0])

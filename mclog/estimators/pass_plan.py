@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from mclog.diagnostics.overlap import TargetProbs
-from mclog.diagnostics.propensity import PropensitySums
+from mclog.diagnostics.propensity_sums import PropensitySums
 from mclog.estimators.base import Estimator
 from mclog.estimators.bound import BettingBound
 from mclog.estimators.importance_sampling import ReturnSums

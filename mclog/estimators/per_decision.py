@@ -16,7 +16,8 @@ from mclog.log.episodes import Accumulator, Blank, Episodes
 from mclog.stats.bootstrap import MOST_GROUPS, resampled_mean, resampled_normalised, resamples
 from mclog.stats.intervals import doubt
 from mclog.stats.moments import WeightedMoments, weighted
-from mclog.stats.paired import Paired, PairedSums
+from mclog.stats.paired import Paired
+from mclog.stats.paired_sums import PairedSums
 from mclog.stats.steps import StepSums, normalised_total
 from mclog.stats.weights import weigh
 

@@ -16,7 +16,7 @@ from mclog.log.roles import matching
 from mclog.results.frames import nullable, ranks
 from mclog.results.values import Value
 from mclog.stats.moments import effective_size, mean_weight, weighted
-from mclog.stats.paired import PairedSums
+from mclog.stats.paired_sums import PairedSums
 
 # Each segment deals its units into so many groups.
 _UNIT_GROUPS = 128

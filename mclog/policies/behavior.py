@@ -15,7 +15,7 @@ from mclog.errors import MclogError, UsageError
 from mclog.features.encoding import Encoder, places_among
 from mclog.features.learners import CrossFitted, Learner, groups_of_rows, weights_of_rows
 from mclog.features.training import training_episodes
-from mclog.log.codes import CodedBatch, Recoding
+from mclog.log.codes import Recoding
 from mclog.log.episodes import ActionProbs, Episodes
 from mclog.log.log import View
 from mclog.log.sample import Sample, hardly_repeat
@@ -61,10 +61,10 @@ class PairCounts:
     def __init__(self) -> None:
         self.counts: Floats = np.zeros(0)
 
-    def update(self, coded: CodedBatch) -> None:
-        pairs, weights = coded.pairs, coded.batch.sample_weight
-        self.counts = grown(self.counts, coded.codes.pairs.count)
-        np.add.at(self.counts, pairs, 1.0 if weights is None else weights.repeat(coded.batch.lengths))
+    def update(self, episodes: Episodes) -> None:
+        pairs, weights = episodes.pairs, episodes.batch.sample_weight
+        self.counts = grown(self.counts, episodes.codes.pairs.count)
+        np.add.at(self.counts, pairs, 1.0 if weights is None else weights.repeat(episodes.batch.lengths))
 
     def merge(self, other: Self, recoding: Recoding) -> None:
         self.counts = grown(self.counts, int(recoding.pairs.max(initial=-1)) + 1)
@@ -116,9 +116,8 @@ class FittedBehavior(Policy):
     report: str
     known: dict[bytes, Floats] = field(default_factory=dict)  # by a digest of the batch's ids and lengths
 
-    def read(self, episodes: CodedBatch) -> ActionProbs:
-        assert isinstance(episodes, Episodes)
-        key = sha256(np.concatenate([episodes.batch.keys, episodes.offsets])).digest()
+    def read(self, episodes: Episodes) -> ActionProbs:
+        key = sha256(np.concatenate([episodes.batch.keys, episodes.offsets]).tobytes()).digest()
         if (found := self.known.get(key)) is None:
             found = read_only(self._predicted(episodes))
             # Count on a copy, as other threads may be adding to it.

@@ -16,8 +16,8 @@ from mclog.io.labels import canonical, loose
 from mclog.io.values import in_type
 from mclog.log.batch import Batch
 from mclog.log.bins import is_vector
-from mclog.log.codes import CodedBatch, plain_text
-from mclog.log.episodes import ActionProbs
+from mclog.log.codes import plain_text
+from mclog.log.episodes import ActionProbs, Episodes
 from mclog.log.layout import state_name
 from mclog.log.roles import matching
 from mclog.policies.targets import Policy
@@ -69,7 +69,7 @@ class FunctionTarget(Policy):
         ]
         return pl.concat(parts)
 
-    def read(self, episodes: CodedBatch) -> ActionProbs:
+    def read(self, episodes: Episodes) -> ActionProbs:
         logged, found = plain_text(episodes.batch.frame["action"]), []
         for first, answer in self._answers(episodes.batch.features):
             taken, named = logged.slice(first, len(answer.probs)), answer.actions.drop_nulls().unique()

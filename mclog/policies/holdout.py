@@ -15,7 +15,8 @@ import numpy as np
 from mclog.compiled import Bools, Floats, Ints, kernel
 from mclog.errors import MclogError, UsageError
 from mclog.log.batch import Batch
-from mclog.log.codes import CodedBatch, Codes, Recoding
+from mclog.log.codes import Codes, Recoding
+from mclog.log.episodes import Episodes
 from mclog.log.ids import mixed, stable_keys
 from mclog.wording import shown
 
@@ -96,7 +97,7 @@ class Fingerprint:
         self.unit_sketches = {key: Sketch() for key in keyed_by}
         self._actions = Codes()
 
-    def update(self, episodes: CodedBatch) -> None:
+    def update(self, episodes: Episodes) -> None:
         self.add(episodes.batch)
 
     def add(self, batch: Batch) -> None:

@@ -10,8 +10,7 @@ from mclog.errors import MclogError
 from mclog.features.encoding import scalars
 from mclog.features.training import training_episodes
 from mclog.log.batch import Batch
-from mclog.log.codes import CodedBatch
-from mclog.log.episodes import ActionProbs
+from mclog.log.episodes import ActionProbs, Episodes
 from mclog.log.log import View
 from mclog.log.sample import Sample
 from mclog.policies.behavior import behavior_policy
@@ -27,7 +26,7 @@ class KernelTarget(Policy):
     column: str  # of a batch
     bandwidth: float
 
-    def read(self, episodes: CodedBatch) -> ActionProbs:
+    def read(self, episodes: Episodes) -> ActionProbs:
         logged, wanted = _numbers(episodes.batch, "action"), _numbers(episodes.batch, self.column)
         if logged.shape != wanted.shape:
             raise MclogError(

@@ -16,8 +16,8 @@ from mclog.compiled import Bools, Ints
 from mclog.errors import MclogError
 from mclog.features.encoding import scalars
 from mclog.log.batch import Batch
-from mclog.log.codes import CodedBatch, plain_text
-from mclog.log.episodes import ActionProbs
+from mclog.log.codes import plain_text
+from mclog.log.episodes import ActionProbs, Episodes
 from mclog.policies.table import PolicyFile
 from mclog.policies.targets import Policy, PolicyTable
 from mclog.wording import listed, shown
@@ -149,7 +149,7 @@ class RulesTarget(Policy):
     rules: RuleList
     table: PolicyTable  # whose state is the rule's number
 
-    def read(self, episodes: CodedBatch) -> ActionProbs:
+    def read(self, episodes: Episodes) -> ActionProbs:
         actions = plain_text(episodes.batch.frame["action"])
         return self.table.of_pairs(self.rules.keys(episodes.batch.features).with_columns(actions))
 

@@ -12,8 +12,8 @@ from mclog.errors import MclogError
 from mclog.io.labels import canonical, loose
 from mclog.io.values import in_type
 from mclog.log.batch import Batch
-from mclog.log.codes import CodedBatch, with_plain_text
-from mclog.log.episodes import ActionProbs, Reader
+from mclog.log.codes import with_plain_text
+from mclog.log.episodes import ActionProbs, Episodes, Reader
 from mclog.stats.growth import grown
 from mclog.wording import counted, listed, shown
 
@@ -30,7 +30,7 @@ class Policy(ABC):
     from_column: ClassVar[bool] = False
 
     @abstractmethod
-    def read(self, episodes: CodedBatch) -> ActionProbs:
+    def read(self, episodes: Episodes) -> ActionProbs:
         """π(Aₜ|Sₜ), for each row."""
 
     def reader(self) -> Reader:
@@ -66,7 +66,7 @@ class ColumnTarget(Policy):
     column: str  # of a batch
     logarithm: bool
 
-    def read(self, episodes: CodedBatch) -> ActionProbs:
+    def read(self, episodes: Episodes) -> ActionProbs:
         return ActionProbs(episodes.batch.numbers(self.column), self.logarithm)
 
 
@@ -80,7 +80,7 @@ class ActionColumnTarget(Policy):
         given, logged = with_plain_text(batch.frame[self.column, "action"])
         return _numbered(given.to_frame()).with_columns(action=in_type(given, logged.dtype), prob=1.0)
 
-    def read(self, episodes: CodedBatch) -> ActionProbs:
+    def read(self, episodes: Episodes) -> ActionProbs:
         given, logged = with_plain_text(episodes.batch.frame[self.column, "action"])
         if (chosen := in_type(given, logged.dtype)).has_nulls():
             raise MclogError(
@@ -94,7 +94,7 @@ class ActionColumnTarget(Policy):
 class AvailableTarget(Policy):
     """An equal choice among the actions that each row has on offer, as a list or as their number."""
 
-    def read(self, episodes: CodedBatch) -> ActionProbs:
+    def read(self, episodes: Episodes) -> ActionProbs:
         offer = episodes.batch.frame["available"]
         return ActionProbs(1 / (offer.list.len() if offer.dtype == pl.List else offer).to_numpy())
 
@@ -105,7 +105,7 @@ class UniformTarget(Policy):
 
     actions: pl.Series
 
-    def read(self, episodes: CodedBatch) -> ActionProbs:
+    def read(self, episodes: Episodes) -> ActionProbs:
         if len(self.actions) > 1:
             return ActionProbs(np.full(episodes.batch.steps, 1 / len(self.actions)))
         logged = episodes.batch.frame["action"]
@@ -145,7 +145,7 @@ class PolicyTable(Policy):
         prob = np.where(keep.is_null().to_numpy(), np.nan, found["prob"].fill_null(0.0).to_numpy())
         return prob, keep.fill_null(False).to_numpy(writable=True)
 
-    def read(self, episodes: CodedBatch) -> ActionProbs:
+    def read(self, episodes: Episodes) -> ActionProbs:
         return self.reader()(episodes)
 
     def of_pairs(self, pairs: pl.DataFrame) -> ActionProbs:
@@ -156,11 +156,11 @@ class PolicyTable(Policy):
         """It looks each pair up only once."""
         probs, keep, known = np.empty(0), np.empty(0, bool), 0
 
-        def read(coded: CodedBatch) -> ActionProbs:
+        def read(episodes: Episodes) -> ActionProbs:
             nonlocal probs, keep, known
-            pairs, count = coded.pairs, coded.codes.pairs.count
+            pairs, count = episodes.pairs, episodes.codes.pairs.count
             if known < count:
-                new = self.of_pairs(coded.codes.pair_labels(np.arange(known, count)))
+                new = self.of_pairs(episodes.codes.pair_labels(np.arange(known, count)))
                 probs, keep = grown(probs, count), grown(keep, count)
                 probs[known:count], keep[known:count], known = new.values, new.keep, count
             return ActionProbs(probs.take(pairs), keep=keep.take(pairs) if keep.any() else None)

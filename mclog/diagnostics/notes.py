@@ -18,6 +18,10 @@ def _spelled(mean: float) -> str:
     return "beyond the range of a float" if mean in (0, np.inf) else figure(mean)
 
 
+def _small_share(share: float) -> str:
+    return f"only {share:.1%}" if share >= 0.001 else "under 0.1%"
+
+
 def weight_notes(support: Support, name: str, *, lacking: bool, refuted: bool) -> Iterator[Note]:
     """What is wrong with the weights of one target.
 
@@ -57,13 +61,13 @@ def weight_notes(support: Support, name: str, *, lacking: bool, refuted: bool) -
 def no_value(supports: Mapping[str, Support]) -> Note:
     """Of all the targets, by name, whose values would rest on nothing."""
     causes = [
-        f"{name} (mean weight {_spelled(mean)})" if mean < 0.1 else f"{name} (one episode holds {share:.0%})"
+        f"No value is given for {name}: "
+        + (f"the log holds {_small_share(mean)}" if mean < 0.1 else f"one episode holds {share:.0%}")
+        + " of its weight."
         for name, ((mean,), _, (share,), _) in supports.items()
     ]
     return Note(
-        "no_value",
-        f"No value is given where the log lacks nearly all of the weight, or one episode holds it: "
-        f"{', '.join(causes)}. The raw estimates are not to be trusted. Log with a closer policy.",
+        "no_value", f"{' '.join(causes)} The raw estimates are not to be trusted. Log with a closer policy."
     )
 
 
@@ -121,11 +125,12 @@ def unknown_interval(episodes: int) -> Note:
 TABLES_SKIPPED = {
     "states": Note(
         "tables_skipped",
-        "The states hardly repeat, so the tables are skipped. "
+        "The states hardly repeat, so there are no tables of values by state. "
         "Group states with --bins, or insist with --tables.",
     ),
     "actions": Note(
-        "tables_skipped", "The actions hardly repeat, so their table is skipped. Insist with --tables."
+        "tables_skipped",
+        "The actions hardly repeat, so there is no table of their values. Insist with --tables.",
     ),
 }
 ALL_TRUNCATED = Note(
@@ -134,7 +139,7 @@ ALL_TRUNCATED = Note(
 )
 TRY_MODEL = Note(
     "try_model",
-    "States repeat in this log, so if they are Markov, `--estimator model` can give a much narrower "
+    "States repeat in this log, so if they are Markov, --estimator model can give a much narrower "
     "interval. It tests that assumption.",
 )
 ESTIMATED_BEHAVIOR = Note(

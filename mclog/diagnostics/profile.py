@@ -78,7 +78,7 @@ class WeightProfile:
         chosen = np.flatnonzero(logarithms >= (self.heaviest[-1].logarithm if full else _AS_GOOD_AS_ZERO))
         if len(chosen) > HEAVIEST:
             chosen = chosen[logarithms[chosen] >= np.partition(logarithms[chosen], -HEAVIEST)[-HEAVIEST]]
-        rows = batch.frame[ROW].to_numpy()[batch.firsts[chosen]]
+        rows = batch.numbers(ROW)[batch.firsts[chosen]]
         order = np.lexsort((rows, -logarithms[chosen]))[:HEAVIEST]
         chosen = chosen[order]
         numbers = (logarithms[chosen], rows[order], episodes.episode_returns[chosen], batch.lengths[chosen])
@@ -124,7 +124,7 @@ class Profile:
 
 def _stretches(batch: Batch) -> Ints:
     """By the row of each episode's start, so that any split of the work gives the same stretches."""
-    rows = batch.frame[ROW].to_numpy()
+    rows = batch.numbers(ROW)
     low, high = _stretch_of(np.array([rows.min(), rows.max()]))
     return np.full(len(batch), low) if low == high else _stretch_of(rows[batch.firsts])
 

@@ -110,7 +110,7 @@ class DecisionSample:
             return
         probs, numbers = read_only(episodes.behavior_probs.probabilities()), batch.numbers(ROW)
         weights = np.empty(0) if weights is None else weights
-        limit = min(2**64 * SAMPLED_ROWS // int(layout.file_starts[-1]) - 2**63, 2**63 - 1)
+        limit = min(2**64 * SAMPLED_ROWS // layout.rows - 2**63, 2**63 - 1)
         rows = np.empty(len(probs), np.int64)
         found, least = _count_and_sample(self.levels, probs, weights, numbers, limit, rows)
         self.rows += len(probs)

@@ -71,10 +71,9 @@ class Batch:
     def reward(self) -> Floats:
         return self.numbers("reward")
 
-    @remembered
-    def rewards(self) -> dict[str, Floats]:
-        """Every reward, under its name in the log. The first is `reward`."""
-        return {name: self.numbers(column) for name, column in self.layout.rewards.items()}
+    def with_reward(self, name: str) -> "Batch":
+        """The same episodes, with the reward that the log calls `name` in place of the first."""
+        return self.with_columns([self.columns[self.layout.rewards[name]].alias("reward")])
 
     @remembered
     def sample_weight(self) -> Floats | None:
@@ -93,7 +92,7 @@ class Batch:
         return np.where(units.is_null().to_numpy(), mixed(self.keys), keys) if units.has_nulls() else keys
 
     def _per_episode(self, column: str) -> pl.Series:
-        return self.frame[column] if len(self) == self.steps else self.frame[column].gather(self.firsts)
+        return self.columns[column] if len(self) == self.steps else self.columns[column].gather(self.firsts)
 
     @property
     def written_actions(self) -> pl.Series:
@@ -132,9 +131,11 @@ class Batch:
 
     def flagged(self, flag: str) -> Bools:
         """For each episode, whether its last row is `terminated`, or `truncated`."""
-        if flag not in self.layout.roles:
-            return np.zeros(len(self), bool)
-        return self.frame[flag].gather(self.lasts).fill_null(False).to_numpy()
+        return self._last_flags[flag] if flag in self.layout.roles else np.zeros(len(self), bool)
+
+    @remembered
+    def _last_flags(self) -> dict[str, Bools]:
+        return {f: self.columns[f].gather(self.lasts).fill_null(False).to_numpy() for f in self.layout.flags}
 
     @remembered
     def endless(self) -> Bools:

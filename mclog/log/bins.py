@@ -3,10 +3,8 @@
 import json
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import pairwise
-from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -21,8 +19,6 @@ MOST_BINS = 100_000
 # For a state column, or an element such as `obs[2]`: the edges between bins. The outer bins are open.
 Edges = dict[str, list[float]]
 Request = dict[str, int | list[float]]
-# Applies a measure to each frame of the log's states.
-Survey = Callable[[Callable[[pl.DataFrame], pl.DataFrame]], list[pl.DataFrame]]
 
 
 def requested(option: Mapping[str, int | Sequence[float]] | Sequence[str] | str | None) -> Request:
@@ -92,56 +88,41 @@ def labels_of(edges: list[float]) -> list[str]:
     return [f"[{low}, {high})" for low, high in pairwise(spelled)]
 
 
-def _cut(values: pl.Series, edges: list[float], name: str) -> pl.Series:
+def _cut(values: pl.Series, edges: list[float]) -> pl.Series:
     labels = labels_of(edges)
     # A Float32 that reads 0.1 belongs in the bin that starts at 0.1.
     numbers = (values if values.dtype == pl.Float32 else values.cast(pl.Float64)).to_numpy()
     places = pl.Series(np.searchsorted(np.array(edges, numbers.dtype), numbers, "right"))
-    return pl.Series(name, labels, pl.Enum(labels)).gather(
+    return pl.Series(values.name, labels, pl.Enum(labels)).gather(
         places.scatter(np.flatnonzero(np.isnan(numbers)), None)
     )
 
 
-def binned(states: pl.DataFrame, bins: Edges) -> pl.DataFrame:
-    """The state's columns, with those in `bins` cut. A vector gives way to its elements that are cut."""
-    columns = []
+def _with_elements(states: pl.DataFrame, names: Collection[str]) -> Iterator[pl.Series]:
+    """The state's columns. A vector gives way to its elements that are among these names."""
     for column in states:
-        if column.name in bins:
-            columns.append(_cut(column, bins[column.name], column.name))
-            continue
         elements = [
-            _cut(element(column, index), edges, name)
-            for name, edges in bins.items()
+            element(column, index).alias(name)
+            for name in names
             for base, index in [split_name(name)]
             if index is not None and is_vector(column.dtype) and (base == column.name or states.width == 1)
         ]
-        columns += elements or [column]
-    return pl.DataFrame(columns)
+        yield from elements or [column]
 
 
-class _Cut(NamedTuple):
-    column: str
-    place: int | None  # in a vector
-    wanted: int | list[float]
+def binned(states: pl.DataFrame, bins: Edges) -> pl.DataFrame:
+    """The state's columns, with those in `bins` cut."""
+    return pl.DataFrame(
+        [_cut(c, bins[c.name]) if c.name in bins else c for c in _with_elements(states, bins)]
+    )
 
 
-def find_edges(log: str, request: Request, states: pl.DataFrame, survey: Survey) -> Edges:
-    """Edges for all that `--bins` asks for. `states` are the log's first ones."""
-    cuts = dict(cut for given, wanted in request.items() for cut in _cuts(log, states, given, wanted))
-    counted = {name: cut for name, cut in cuts.items() if isinstance(cut.wanted, int)}
-    ranges = pl.concat(survey(partial(_extremes, counted))) if counted else pl.DataFrame()
-    edges: Edges = {}
-    for name, (_, _, wanted) in cuts.items():
-        if not isinstance(wanted, int):
-            edges[name] = wanted
-        elif len(ends := ranges[name].drop_nulls().sort()):
-            edges[name] = even_edges(ends[0], ends[-1], wanted)
-        else:
-            raise MclogError(f"{log}: --bins names {name}, which holds no finite number.")
-    return edges
+def resolved(log: str, request: Request, states: pl.DataFrame) -> Request:
+    """The request under the names of the columns and elements to cut. `states` are the log's first ones."""
+    return {name: cuts for given, cuts in request.items() for name in _names(log, states, given, cuts)}
 
 
-def _cuts(log: str, states: pl.DataFrame, given: str, wanted: int | list[float]) -> list[tuple[str, _Cut]]:
+def _names(log: str, states: pl.DataFrame, given: str, wanted: int | list[float]) -> list[str]:
     """A vector that is named whole has each of its elements cut."""
     base, place = (given, None) if matching(given, states.columns) else split_name(given)
     found = matching(base, states.columns) or matching(f"state_{base}", states.columns)
@@ -156,17 +137,29 @@ def _cuts(log: str, states: pl.DataFrame, given: str, wanted: int | list[float])
     inner = dtype.inner if isinstance(dtype, pl.List | pl.Array) else dtype
     if not inner.is_numeric() or (place is not None and not is_vector(dtype)):
         raise MclogError(f"{log}: --bins cuts numbers, but {column} is {dtype}.")
-    if place is not None or not is_vector(dtype):
-        return [(column if place is None else given, _Cut(column, place, wanted))]
+    if place is not None:
+        return [given if states.width == 1 else f"{column}[{place}]"]
+    if not is_vector(dtype):
+        return [column]
     first = states[column].drop_nulls().head(1).to_list()
-    return [(f"{column}[{at}]", _Cut(column, at, wanted)) for at in range(len(first[0]) if first else 1)]
+    return [f"{column}[{at}]" for at in range(len(first[0]) if first else 1)]
 
 
-def _extremes(cuts: dict[str, _Cut], states: pl.DataFrame) -> pl.DataFrame:
-    """Two rows: the least and the greatest finite value of each column that is cut."""
-    extremes = {}
-    for name, (column, place, _) in cuts.items():
-        values = (states[column] if place is None else element(states[column], place)).cast(pl.Float64)
-        values = values.filter(values.is_finite())
-        extremes[name] = pl.Series([values.min(), values.max()], dtype=pl.Float64)
-    return pl.DataFrame(extremes)
+def extremes(states: pl.DataFrame, names: list[str]) -> pl.DataFrame:
+    """Two rows: the least and the greatest finite value of each of these columns and elements."""
+    columns = (column.cast(pl.Float64) for column in _with_elements(states, names) if column.name in names)
+    finite = (column.filter(column.is_finite()) for column in columns)
+    return pl.DataFrame([pl.Series(c.name, [c.min(), c.max()], pl.Float64) for c in finite])
+
+
+def find_edges(log: str, request: Request, ranges: list[pl.DataFrame]) -> Edges:
+    """Edges for a `resolved` request. `ranges` are the `extremes` of what it cuts into a number of bins."""
+    edges: Edges = {}
+    for name, wanted in request.items():
+        if not isinstance(wanted, int):
+            edges[name] = wanted
+        elif len(ends := pl.concat(frame[name] for frame in ranges).drop_nulls().sort()):
+            edges[name] = even_edges(ends[0], ends[-1], wanted)
+        else:
+            raise MclogError(f"{log}: --bins names {name}, which holds no finite number.")
+    return edges

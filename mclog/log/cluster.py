@@ -14,7 +14,7 @@ import polars as pl
 from mclog import __version__
 from mclog.errors import MclogError, UsageError, import_extra
 from mclog.io.parts import FramePart
-from mclog.log.workers import M, MergeTree, Split
+from mclog.log.workers import M, Split, last_branch, merge_all
 from mclog.progress import announce
 
 T = TypeVar("T")
@@ -96,19 +96,19 @@ class Cluster:
         self, function: Callable[[T], tuple[M, Any]], tasks: Sequence[T], empty: Callable[[], M]
     ) -> tuple[M, list[Any]]:
         """Workers merge every branch but the last, so at most BRANCHES summaries come here."""
-        shared = self._shared(empty)
+        shared, finished = self._shared(empty), self._finished(function, tasks, "Reading")
+        by_products: list[Any] = []
 
-        def as_future(result: Any) -> Any:
-            is_branch = isinstance(result, list)
-            return self.client.submit(_merge, shared, *result, pure=False) if is_branch else result
+        def summaries() -> Iterator[Any]:
+            while results := list(islice(finished, _SENT_TOGETHER)):
+                by_products.extend(self.client.map(itemgetter(1), results, pure=False))
+                yield from self.client.map(itemgetter(0), results, pure=False)
 
-        tree = MergeTree[Any](len(tasks), lambda branch, result: [*(branch or ()), as_future(result)])
-        by_products, finished = [], self._finished(function, tasks, "Reading")
-        while results := list(islice(finished, _SENT_TOGETHER)):
-            by_products += self.client.map(itemgetter(1), results, pure=False)
-            for summary in self.client.map(itemgetter(0), results, pure=False):
-                tree.add(summary)
-        return _merge(empty, *self.client.gather(tree.totals[-1])), by_products
+        def merge(branch: Iterator[Any]) -> Any:
+            return self.client.submit(merge_all, shared, list(branch), pure=False)
+
+        last = list(last_branch(summaries(), len(tasks), merge))
+        return merge_all(empty, self.client.gather(last)), by_products
 
     def _shared(self, function: Callable[..., object]) -> Any:
         """A function may hold a large policy, so it is sent once. As a task, it outlives any worker."""
@@ -153,13 +153,6 @@ class Cluster:
 
 def _itself(value: T) -> T:
     return value
-
-
-def _merge(empty: Callable[[], M], *results: M) -> M:
-    total = empty()
-    for result in results:
-        total.merge(result)
-    return total
 
 
 def _sealed(task: object) -> object:

@@ -1,6 +1,8 @@
 """What a formula sees of a log: whole episodes as arrays, with their returns and importance weights."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
@@ -34,6 +36,7 @@ class ActionProbs(NamedTuple):
 Reader = Callable[["Episodes"], ActionProbs]
 
 
+@dataclass(eq=False, repr=False)
 class Episodes(CodedBatch):
     """Some thousands of whole episodes. Each array is computed when first asked for.
 
@@ -41,18 +44,15 @@ class Episodes(CodedBatch):
     `states` and `pairs` number each row's state, and its state and action, by the index `codes`.
     """
 
-    def __init__(
-        self,
-        batch: Batch,
-        codes: StateActionIndex,
-        gamma: float,
-        seed: int,
-        targets: Sequence[Reader],
-        behavior: Reader | None,
-    ) -> None:
-        super().__init__(batch, codes)
-        self.gamma, self.offsets, self.reward = gamma, batch.offsets, batch.reward
-        self._seed, self._read_targets, self._read_behavior = seed, targets, behavior
+    batch: Batch
+    codes: StateActionIndex
+    gamma: float
+    _seed: int
+    _read_targets: Sequence[Reader]
+    _read_behavior: Reader | None
+
+    def __post_init__(self) -> None:
+        self.offsets, self.reward = self.batch.offsets, self.batch.reward
         self._weights: dict[int, ImportanceWeights] = {}
         self._latest: ImportanceWeights | None = None
 
@@ -130,12 +130,26 @@ class Episodes(CodedBatch):
         """Some of the episodes, under the same codes."""
         if keep.all():
             return self
-        readers = self._read_targets, self._read_behavior
-        part = Episodes(self.batch.take(keep), self.codes, self.gamma, self._seed, *readers)
-        if coded := [name for name in ("states", "pairs") if name in vars(self)]:
+        part = replace(self, batch=self.batch.take(keep))
+        if known := self._known_codes():
             rows = np.repeat(keep, self.batch.lengths)
-            vars(part).update({name: vars(self)[name][rows] for name in coded})
+            vars(part).update({name: codes[rows] for name, codes in known.items()})
         return part
+
+    def with_reward(self, name: str) -> "Episodes":
+        """Under another of the log's rewards. Codes and probabilities are not worked out again."""
+        other = replace(
+            self, batch=self.batch.with_reward(name), _read_behavior=lambda _: self.behavior_probs
+        )
+        other._read_targets = [partial(self._probs, target) for target in range(len(self._read_targets))]
+        vars(other).update(self._known_codes())
+        return other
+
+    def _probs(self, target: int, _: "Episodes") -> ActionProbs:
+        return self.weights(target).probs
+
+    def _known_codes(self) -> dict[str, Ints]:
+        return {name: vars(self)[name] for name in ("states", "pairs") if name in vars(self)}
 
 
 class ImportanceWeights:

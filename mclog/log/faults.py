@@ -69,7 +69,7 @@ class Fault(NamedTuple):
     way_out: str = ""
 
     def problem(self, batch: Batch) -> Problem:
-        numbers = batch.frame[ROW].to_numpy()[self.rows]
+        numbers = batch.numbers(ROW)[self.rows]
         row = int(self.rows[numbers.argmin()])
         first = batch.place(row)
         if self.column is not None:
@@ -141,7 +141,7 @@ def _advice_on_reused_ids(batch: Batch) -> str:
     """Numbering episodes by file is right only if the files hold different ones, each of them whole."""
     layout, frame = batch.layout, batch.frame
     cells = pl.DataFrame(column for column in frame if column.name != ROW).hash_rows()
-    rows = pl.DataFrame({"file": layout.file_of(frame[ROW].to_numpy()), "cells": cells}).with_columns(
+    rows = pl.DataFrame({"file": layout.file_of(batch.numbers(ROW)), "cells": cells}).with_columns(
         episode=batch.episode_of(np.arange(batch.steps))
     )
     place = frame[layout.order] if layout.order else pl.int_range(pl.len()).over("episode", "file")

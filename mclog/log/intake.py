@@ -92,7 +92,7 @@ class Intake(Generic[S]):
         self.census.add(batch)
         unfinished, choice = batch.unfinished, self.layout.reading.get("unfinished")
         if choice is None and (sound & unfinished).any():
-            self.undecided = self.undecided or self.make()
+            self.undecided = self.make() if self.undecided is None else self.undecided
             self.undecided.add(batch.take(sound & unfinished))
         if (wanted := sound if choice == "keep" else sound & ~unfinished).any():
             self.summary.add(batch.take(wanted))
@@ -122,9 +122,10 @@ class Intake(Generic[S]):
 
     def merge(self, other: Self) -> None:
         self.summary.merge(other.summary)
-        if self.undecided and other.undecided:
+        if self.undecided is None:
+            self.undecided = other.undecided
+        elif other.undecided is not None:
             self.undecided.merge(other.undecided)
-        self.undecided = self.undecided or other.undecided
         self.census.merge(other.census)
         self.problems.merge(other.problems)
         self.doubts.merge(other.doubts)

@@ -169,6 +169,10 @@ class Layout:
     def file_starts(self) -> Ints:
         return np.cumsum([0, *(rows for _, rows in self.files)])
 
+    @property
+    def rows(self) -> int:
+        return int(self.file_starts[-1])
+
     def file_of(self, rows: Ints) -> Ints:
         return self.file_starts.searchsorted(rows, "right") - 1
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,12 +14,12 @@ from mclog.compiled import expect_rows
 from mclog.errors import MclogError, UsageError
 from mclog.io.rllib import refuse_unreadable
 from mclog.io.source import Kind, Source, open_source
-from mclog.log.bins import Edges, element, find_edges, is_vector, requested, split_name
+from mclog.log.bins import Edges, element, extremes, find_edges, is_vector, requested, resolved, split_name
 from mclog.log.codes import with_plain_text
 from mclog.log.ids import Disorder
 from mclog.log.intake import Intake, S
 from mclog.log.layout import Layout, Needs, flat_states
-from mclog.log.passes import FirstRows, Pass, Piece, Task, frames_of, refuse_long_episodes, tasks_of
+from mclog.log.passes import Pass, Piece, Task, frames_of, refuse_long_episodes, tasks_of
 from mclog.log.roles import FLAGS, Roles, find_roles, matching, speaks_of_ends, true_at_ends
 from mclog.log.workers import Threads, Workers
 from mclog.options import Reading, checked_reading, option
@@ -53,7 +53,6 @@ class Log:
 
     @property
     def reward_names(self) -> list[str]:
-        """The keys of `Batch.rewards`."""
         return self.roles.columns["reward"]
 
     def use_bins(self, edges: Edges, policy: str) -> None:
@@ -129,7 +128,10 @@ class Log:
             pieces = list(map(Piece, selection.parts, starts, accumulate(counts, initial=0)))
         refuse_long_episodes(layout, pieces, self.workers)
         if needs.reads("state") and self.bins:
-            layout = replace(layout, bins=self._edges(layout, pieces))
+            bins = resolved(self.name, self.bins, layout.states(next(pieces[0].part.frames())))
+            even = [name for name, cuts in bins.items() if isinstance(cuts, int)]
+            ranges = self._survey(pieces, partial(_state_extremes, layout, even)) if even else []
+            layout = replace(layout, bins=find_edges(self.name, bins, list(chain(*ranges))))
             self.bins = dict(layout.bins)
         if "available" in layout.roles and "action" in layout.roles and not self.reading.get("available"):
             _refuse_doubtful_counts(layout.roles, next(pieces[0].part.frames()))
@@ -157,13 +159,6 @@ class Log:
             columns["state"] = list(dict.fromkeys(roles.named(split_name(n)[0], "--bins") for n in self.bins))
         unused = [name for name in roles.unused_flags if name not in needs.numbers + needs.labels]
         return replace(roles, columns=columns, twins=twins, unused_flags=unused)
-
-    def _edges(self, layout: Layout, pieces: Sequence[Piece]) -> Edges:
-        def survey(measure: Callable[[pl.DataFrame], R]) -> list[R]:
-            parts = self._survey(pieces, partial(_measure_states, layout, measure))
-            return [result for part in parts for result in part]
-
-        return find_edges(self.name, self.bins, layout.states(next(pieces[0].part.frames())), survey)
 
     def _survey(self, pieces: Sequence[Piece], measure: Callable[[pl.DataFrame], R]) -> list[list[R]]:
         """For each part, a measure of each of its frames, whatever the order of their rows."""
@@ -206,7 +201,7 @@ class View:
 
     @property
     def rows(self) -> int:
-        return sum(piece.part.rows for piece in self.pieces)
+        return self.layout.rows
 
     @property
     def state_schema(self) -> pl.Schema:
@@ -220,14 +215,14 @@ class View:
     def action_type(self) -> pl.DataType:
         return with_plain_text(self.empty[self.layout.roles["action"]].to_frame()).dtypes[0]
 
-    def head(self, rows: int) -> "View":
-        """The same view of the first rows alone. They may begin or end inside an episode."""
-        pieces = [
-            piece._replace(part=FirstRows(piece.part, min(piece.part.rows, rows - piece.first_row)))
-            for piece in self.pieces
-            if piece.first_row < rows
-        ]
-        return replace(self, pieces=pieces)
+    def head(self, rows: int) -> pl.DataFrame:
+        """So many of the first rows of `frames`."""
+        frames = []
+        for frame in self.frames():
+            frames.append(frame.head(rows))
+            if (rows := rows - frame.height) <= 0:
+                break
+        return pl.concat(frames)
 
     def frames(self) -> Iterator[pl.DataFrame]:
         """The rows as they are stored, under the names that a batch gives them, and with no check."""
@@ -239,11 +234,15 @@ class View:
         Every pass starts here. It starts again if the rows prove to be out of order, or if some episodes
         prove to have lost their first steps.
         """
-        schema = self.layout.canonical(self.empty, np.arange(0), 0).schema
+        workers = Threads() if sequential else self.log.workers
         while True:
-            run = Pass(self.layout, make, Threads() if sequential else self.log.workers, sequential)
+            run = Pass(self.layout, make, sequential)
             try:
-                intake = run.as_stored(self.pieces) if self.is_ordered else run.sorted(self.pieces, schema)
+                if self.is_ordered:
+                    intake = run.as_stored(self.pieces, workers)
+                else:
+                    schema = self.layout.canonical(self.empty, np.arange(0), 0).schema
+                    intake = run.sorted(self.pieces, workers, schema)
             except Disorder:
                 self.is_ordered = False
                 continue
@@ -288,8 +287,8 @@ def _measure_parts(measure: Callable[[pl.DataFrame], R], task: Task) -> list[lis
     return [list(map(measure, piece.part.frames())) for piece in task]
 
 
-def _measure_states(layout: Layout, measure: Callable[[pl.DataFrame], R], raw: pl.DataFrame) -> R:
-    return measure(layout.states(raw))
+def _state_extremes(layout: Layout, names: list[str], raw: pl.DataFrame) -> pl.DataFrame:
+    return extremes(layout.states(raw), names)
 
 
 def _count_ends(layout: Layout, raw: pl.DataFrame) -> int:

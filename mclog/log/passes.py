@@ -39,21 +39,6 @@ class Piece(NamedTuple):
     first_episode: int = 0
 
 
-@dataclass(frozen=True)
-class FirstRows:
-    """The start of a part."""
-
-    part: Part
-    rows: int
-
-    def frames(self, columns: Sequence[str] | None = None) -> Iterator[pl.DataFrame]:
-        left = self.rows
-        for frame in self.part.frames(columns):
-            yield frame.head(left)
-            if (left := left - frame.height) <= 0:
-                return
-
-
 Task = Sequence[Piece]
 
 
@@ -91,87 +76,82 @@ def _numbered(
 
 @dataclass(frozen=True)
 class Pass(Generic[S]):
+    """It travels to the workers, whose tasks are its methods."""
+
     layout: Layout
     make: Callable[[], S]
-    workers: Workers
     # One summary takes every batch, in order, in the caller's thread.
-    sequential: bool = False
+    sequential: bool
 
-    def as_stored(self, pieces: Sequence[Piece]) -> Intake[S]:
+    def as_stored(self, pieces: Sequence[Piece], workers: Workers) -> Intake[S]:
         """Raises Disorder unless each episode's rows are adjacent and in order."""
-        layout, tasks = self.layout, tasks_of(pieces)
+        tasks, frames = tasks_of(pieces), frames_of(self.layout, pieces)
         keys: list[Any] = []
-        if layout.file_starts[-1] < FEWEST_ROWS:
-            total = _take(layout, self.make, False, [pl.concat(frames_of(layout, pieces), rechunk=True)])
+        if self.layout.rows < FEWEST_ROWS:
+            total = self._take([pl.concat(frames, rechunk=True)])
         elif self.sequential or len(tasks) == 1:
-            total = _take(layout, self.make, False, self._announced(whole_runs(frames_of(layout, pieces))))
+            total = self._take(self._announced(whole_runs(frames)))
         else:
-            total, keys = self.workers.merged(partial(_take_task, layout, self.make), tasks, self._empty)
+            total, keys = workers.merged(self._take_task, tasks, self._take)
             edges, total.edges = total.edges, []
-            total.merge(_take(layout, self.make, False, whole_runs(edges)))
-        self._prove_distinct(total.seen, keys)
+            total.merge(self._take(whole_runs(edges)))
+        _prove_distinct(total.seen, keys, workers)
         return total
 
-    def _prove_distinct(self, seen: SeenIds, tasks_keys: list[Any]) -> None:
-        """Raise Disorder if two runs share an id. The workers compare the keys that tasks left."""
-        spans, keys = np.array(seen.spans, np.int64).reshape(-1, 2), seen.take_keys()
-        if len(keys) == seen.scattered:
-            return prove_distinct(spans, keys)
-        deal = partial(_deal_keys, seen.scattered // (4 * BUCKET_ROWS) + 1)
-        with self.workers.regroup(deal, [*tasks_keys, keys]) as buckets:
-            self.workers.each(partial(_prove_bucket, spans), buckets, lambda _: None, "Checking ids")
-
-    def sorted(self, pieces: Sequence[Piece], schema: pl.Schema) -> Intake[S]:
+    def sorted(self, pieces: Sequence[Piece], workers: Workers, schema: pl.Schema) -> Intake[S]:
         """Deal the rows into ranges of ids, and sort each range on its own. `schema` is a batch's."""
         layout = self.layout
         # Smaller buckets take less memory, but each task writes to every one.
-        size = int(np.clip(layout.file_starts[-1] // 40, BUCKET_ROWS // 2, BUCKET_ROWS))
+        size = int(np.clip(layout.rows // 40, BUCKET_ROWS // 2, BUCKET_ROWS))
         tasks = tasks_of(pieces, 2 * size)
         samples: list[pl.Series] = []
-        sample = partial(_sample_ids, layout, size // SAMPLES_A_BUCKET)
-        self.workers.each(sample, tasks, samples.append, "Sampling")
+        workers.each(
+            partial(_sample_ids, layout, size // SAMPLES_A_BUCKET), tasks, samples.append, "Sampling"
+        )
         bounds = pl.concat(samples).sort().gather_every(SAMPLES_A_BUCKET, SAMPLES_A_BUCKET).unique().sort()
-        with self.workers.regroup(partial(_deal, layout, bounds), tasks) as buckets:
-            if self.sequential:
-                frames = (frame for bucket in buckets for frame in _sorted_frames(layout, schema, bucket))
-                total = _take(layout, self.make, True, self._announced(frames))
-            else:
-                take = partial(_take_bucket, layout, schema, self.make)
-                total, _ = self.workers.merged(take, buckets, self._empty)
-        return total
+        with workers.regroup(partial(_deal, layout, bounds), tasks) as buckets:
+            if not self.sequential:
+                return workers.merged(partial(self._take_bucket, schema), buckets, self._take)[0]
+            frames = (frame for bucket in buckets for frame in self._sorted_frames(schema, bucket))
+            return self._take(self._announced(frames), is_sorted=True)
 
-    @property
-    def _empty(self) -> Callable[[], Intake[S]]:
-        return partial(Intake, self.layout, self.make, False)
+    def _take(self, frames: Iterable[pl.DataFrame] = (), *, is_sorted: bool = False) -> Intake[S]:
+        intake = Intake(self.layout, self.make, is_sorted)
+        for frame in frames:
+            intake.add(frame)
+        return intake
+
+    def _take_task(self, task: Task) -> tuple[Intake[S], Ints]:
+        edges: list[pl.DataFrame] = []
+        intake = self._take(small_last(whole_runs(frames_of(self.layout, task), edges)))
+        intake.edges = edges
+        return intake, intake.seen.take_keys()
+
+    def _take_bucket(self, schema: pl.Schema, parts: Sequence[Part]) -> tuple[Intake[S], None]:
+        return self._take(self._sorted_frames(schema, parts), is_sorted=True), None
+
+    def _sorted_frames(self, schema: pl.Schema, parts: Sequence[Part]) -> Iterator[pl.DataFrame]:
+        bucket = [frame for part in parts for frame in part.frames()]
+        for frame in sorted_slices(bucket, schema, self.layout.order, BATCH_ROWS):
+            stop_if_cancelled()
+            yield frame
 
     def _announced(self, frames: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
         done = 0
         for frame in frames:
-            announce("Reading", done, int(self.layout.file_starts[-1]))
+            announce("Reading", done, self.layout.rows)
             done += frame.height
             yield frame
 
 
-def _take(
-    layout: Layout, make: Callable[[], S], is_sorted: bool, frames: Iterable[pl.DataFrame]
-) -> Intake[S]:
-    intake = Intake(layout, make, is_sorted)
-    for frame in frames:
-        intake.add(frame)
-    return intake
-
-
-def _take_task(layout: Layout, make: Callable[[], S], task: Task) -> tuple[Intake[S], Ints]:
-    edges: list[pl.DataFrame] = []
-    intake = _take(layout, make, False, small_last(whole_runs(frames_of(layout, task), edges)))
-    intake.edges = edges
-    return intake, intake.seen.take_keys()
-
-
-def _take_bucket(
-    layout: Layout, schema: pl.Schema, make: Callable[[], S], parts: Sequence[Part]
-) -> tuple[Intake[S], None]:
-    return _take(layout, make, True, _sorted_frames(layout, schema, parts)), None
+def _prove_distinct(seen: SeenIds, tasks_keys: list[Any], workers: Workers) -> None:
+    """Raise Disorder if two runs share an id. The workers compare the keys that tasks left."""
+    spans, keys = np.array(seen.spans, np.int64).reshape(-1, 2), seen.take_keys()
+    if len(keys) == seen.scattered:
+        return prove_distinct(spans, keys)
+    deal = partial(_deal_keys, seen.scattered // (4 * BUCKET_ROWS) + 1)
+    with workers.regroup(deal, [*tasks_keys, keys]) as buckets:
+        workers.each(partial(_prove_bucket, spans), buckets, lambda _: None, "Checking ids")
 
 
 def _deal_keys(count: int, keys: Ints) -> dict[int, list[pl.DataFrame]]:
@@ -197,16 +177,9 @@ def _deal(layout: Layout, bounds: pl.Series, task: Task) -> dict[int, list[pl.Da
     return dealt(frames_of(layout, task), bounds)
 
 
-def _sorted_frames(layout: Layout, schema: pl.Schema, parts: Sequence[Part]) -> Iterator[pl.DataFrame]:
-    bucket = [frame for part in parts for frame in part.frames()]
-    for frame in sorted_slices(bucket, schema, layout.order, BATCH_ROWS):
-        stop_if_cancelled()
-        yield frame
-
-
 def refuse_long_episodes(layout: Layout, pieces: Sequence[Piece], workers: Workers) -> None:
     """A sample of each task's ids names suspects, and only those are counted: a sound log has none."""
-    if layout.file_starts[-1] <= MOST_STEPS or layout.reading.get("bandit"):
+    if layout.rows <= MOST_STEPS or layout.reading.get("bandit"):
         return
     tasks, estimates, counts = tasks_of(pieces), Counter[tuple[int, str]](), Counter[str]()
     workers.each(partial(_commonest, layout), tasks, estimates.update, "Surveying")

@@ -34,16 +34,8 @@ class ActionSource(Protocol):
     def note(self) -> tuple[str, str] | None: ...
 
 
-def passing(batch: Batch, filters: Sequence[Filter]) -> Batch:
-    return batch.take(np.logical_and.reduce([keeps(batch) for keeps in filters])) if filters else batch
-
-
 def _finished(batch: Batch) -> Bools:
     return ~batch.unfinished
-
-
-def _with_reward(batch: Batch, name: str) -> Batch:
-    return replace(batch, frame=batch.frame.with_columns(reward=batch.frame[batch.layout.rewards[name]]))
 
 
 class OfReward(NamedTuple):
@@ -53,8 +45,8 @@ class OfReward(NamedTuple):
     name: str
 
 
-class Accumulators:
-    """Several accumulators that ride on one pass, and share its codes of states and pairs."""
+class Accumulators(dict[Any, Any]):
+    """The accumulators that ride on one pass, by their keys. They share its codes of states and pairs."""
 
     def __init__(
         self,
@@ -66,58 +58,39 @@ class Accumulators:
         filters: Sequence[Filter],
         reward: str | None,
     ) -> None:
-        self.reward = reward
-        self.codes, self.gamma, self.seed, self.filters = StateActionIndex(), gamma, seed, filters
-        self.sums = {key: blank() for key, blank in blanks.items()}
-        self.readers = [target.reader() for target in targets], behavior.reader() if behavior else None
-
-    def __getitem__(self, key: object) -> Any:
-        return self.sums[key]
-
-    def get(self, key: object) -> Any:
-        return self.sums.get(key)
-
-    def __contains__(self, key: object) -> bool:
-        return key in self.sums
+        super().__init__({key: blank() for key, blank in blanks.items()})
+        self.codes, self.filters, self.reward = StateActionIndex(), filters, reward
+        self.targets = [target.reader() for target in targets]
+        self.settings = self.codes, gamma, seed, self.targets, behavior.reader() if behavior else None
 
     def add(self, batch: Batch) -> None:
-        batch = passing(batch, self.filters)
-        batch = batch if self.reward is None else _with_reward(batch, self.reward)
-        if batch.steps * (targets := len(self.readers[0])) > MOST_RATIOS:
-            parts = batch.firsts * targets // MOST_RATIOS
+        if self.filters:
+            batch = batch.take(np.logical_and.reduce([keeps(batch) for keeps in self.filters]))
+        if self.reward is not None:
+            batch = batch.with_reward(self.reward)
+        if batch.steps * len(self.targets) > MOST_RATIOS:
+            parts = batch.firsts * len(self.targets) // MOST_RATIOS
             for part in np.unique(parts):
                 self._add(batch.take(parts == part))
         elif len(batch):
             self._add(batch)
 
     def _add(self, batch: Batch) -> None:
-        episodes = first = Episodes(batch, self.codes, self.gamma, self.seed, *self.readers)
-        rewards = list(batch.layout.rewards)
+        episodes, rewards = Episodes(batch, *self.settings), list(batch.layout.rewards)
         for reward in rewards:
-            due = [sums for key, sums in self.sums.items() if getattr(key, "reward", rewards[0]) == reward]
-            if due and reward != rewards[0]:
-                episodes = self._of_reward(first, reward)
+            due = [sums for key, sums in self.items() if getattr(key, "reward", rewards[0]) == reward]
+            seen = episodes.with_reward(reward) if due and reward != rewards[0] else episodes
             for accumulator in due:
-                accumulator.update(episodes)
-
-    def _of_reward(self, first: Episodes, reward: str) -> Episodes:
-        """The same episodes, with their codes and probabilities as they have been worked out."""
-        readers = [lambda _, n=n: first.weights(n).probs for n in range(len(self.readers[0]))]
-        batch = _with_reward(first.batch, reward)
-        episodes = Episodes(batch, self.codes, self.gamma, self.seed, readers, lambda _: first.behavior_probs)
-        vars(episodes).update(
-            {name: vars(first)[name] for name in ("states", "pairs") if name in vars(first)}
-        )
-        return episodes
+                accumulator.update(seen)
 
     def merge(self, other: Self) -> None:
         recoding = self.codes.absorb(other.codes)
-        for key, accumulator in self.sums.items():
+        for key, accumulator in self.items():
             accumulator.merge(other[key], recoding)
 
     def __getstate__(self) -> dict[str, Any]:
         # What comes back from a worker is only merged.
-        return {"codes": self.codes, "sums": self.sums}
+        return {"codes": self.codes}
 
 
 @dataclass(frozen=True)
@@ -166,7 +139,7 @@ def hardly_repeat(view: View, share: float = DISTINCT_SHARE) -> str | None:
     """`states` or `actions`, if a table of those would have a row for nearly every step of the log."""
     if view.rows < ENOUGH_ROWS:
         return None
-    head = pl.concat(view.head(PROBED_ROWS).frames()).head(PROBED_ROWS)
+    head = view.head(PROBED_ROWS)
     states = [head[name] for name in head.columns if name.startswith(STATE)]
     if states and _distinct(states, view.rows) > share * view.rows:
         return "states"

@@ -1,12 +1,15 @@
 """Where the tasks of a pass run. Results come back in the tasks' order, so digits do not depend on timing."""
 
+import math
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import CancelledError, Future
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import CancelledError
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, Generic, Protocol, Self, TypeVar
+from functools import partial
+from itertools import islice
+from typing import Any, Protocol, Self, TypeVar
 
 import polars as pl
 
@@ -37,26 +40,23 @@ class Mergeable(Protocol):
     def merge(self, other: Self) -> None: ...
 
 
-class MergeTree(Generic[R]):
-    """Takes `count` results in order. The tree depends on that count alone, and so do the digits.
+def merge_all(empty: Callable[[], M], summaries: Iterable[M]) -> M:
+    total = empty()
+    for summary in summaries:
+        total.merge(summary)
+        del summary  # it may be large, and the next may take a while
+    return total
 
-    `join(total, result)` gives the two merged. A branch's first result comes with a total of None.
+
+def last_branch(results: Iterator[R], count: int, merge: Callable[[Iterator[R]], R]) -> Iterator[R]:
+    """Merge neighbours among `count` results, and then neighbours among those, until one branch is left.
+
+    The tree depends on that count alone, and so do the digits. Each result is drawn only as it is merged.
     """
-
-    def __init__(self, count: int, join: Callable[[Any, R], Any]) -> None:
-        self.count, self.join, self.added = count, join, 0
-        self.totals: list[Any] = [None]
-        while BRANCHES ** len(self.totals) < count:
-            self.totals.append(None)
-
-    def add(self, result: R) -> None:
-        self.added += 1
-        for level, total in enumerate(self.totals):
-            self.totals[level] = result = self.join(total, result)
-            is_full = self.added % BRANCHES ** (level + 1) == 0 or self.added == self.count
-            if not is_full or level == len(self.totals) - 1:
-                return
-            self.totals[level] = None
+    if count <= BRANCHES:
+        return results
+    branches = math.ceil(count / BRANCHES)
+    return last_branch((merge(islice(results, BRANCHES)) for _ in range(branches)), branches, merge)
 
 
 class Workers(Protocol):
@@ -70,8 +70,8 @@ class Workers(Protocol):
     ) -> tuple[M, list[Any]]:
         """Run `function` on every task. It gives a summary, and a by-product that stays where it is made.
 
-        The summaries merge in a `MergeTree`, each branch into `empty()`. The by-products come back as tasks
-        for `each` or `regroup`.
+        The summaries merge as `last_branch` says, each branch into `empty()`. The by-products come back as
+        tasks for `each` or `regroup`.
         """
 
     def regroup(self, split: Split[T], tasks: Sequence[T]) -> AbstractContextManager[Sequence[Any]]:
@@ -91,19 +91,44 @@ class Threads:
     def each(
         self, function: Callable[[T], R], tasks: Sequence[T], use: Callable[[R], None], activity: str
     ) -> None:
+        with self._running(function, tasks, activity) as results:
+            for result in results:
+                use(result)
+
+    def merged(
+        self, function: Callable[[T], tuple[M, Any]], tasks: Sequence[T], empty: Callable[[], M]
+    ) -> tuple[M, list[Any]]:
+        def summary(result: tuple[M, Any]) -> M:
+            by_products.append(result[1])
+            return result[0]
+
+        by_products: list[Any] = []
+        merge = partial(merge_all, empty)
+        with self._running(function, tasks, "Reading") as results:
+            return merge(last_branch(map(summary, results), len(tasks), merge)), by_products
+
+    @contextmanager
+    def _running(
+        self, function: Callable[[T], R], tasks: Sequence[T], activity: str
+    ) -> Iterator[Iterator[R]]:
+        """The tasks' results, in order. Tasks that are still running at the end are stopped."""
         if len(tasks) == 1:
-            return use(function(tasks[0]))
-        stop, count = threading.Event(), cores()
+            yield map(function, tasks)
+            return
+        stop, count, interrupted = threading.Event(), cores(), False
         pool = Pool(count, initializer=lambda: setattr(_thread, "stop", stop))
-        # Few results wait at a time: each may be as large as the final one.
-        running: deque[Future[R]] = deque()
-        interrupted = False
-        try:
-            running.extend(pool.submit(function, task) for task in tasks[:count])
+
+        def results() -> Iterator[R]:
+            # Few results wait at a time: each may be as large as the final one.
+            submitted = (pool.submit(function, task) for task in tasks)
+            running = deque(islice(submitted, count))
             for done in range(len(tasks)):
                 announce(activity, done, len(tasks))
-                use(awaited(running.popleft()))
-                running.extend(pool.submit(function, task) for task in tasks[done + count :][:1])
+                yield awaited(running.popleft())
+                running.extend(islice(submitted, 1))
+
+        try:
+            yield results()
         except KeyboardInterrupt:
             interrupted = True
             raise
@@ -111,22 +136,6 @@ class Threads:
             stop.set()
             # Ctrl-C does not wait for a task to notice: one that is compiling takes seconds.
             pool.shutdown(wait=not interrupted, cancel_futures=True)
-
-    def merged(
-        self, function: Callable[[T], tuple[M, Any]], tasks: Sequence[T], empty: Callable[[], M]
-    ) -> tuple[M, list[Any]]:
-        def join(total: M | None, result: M) -> M:
-            (total := total or empty()).merge(result)
-            return total
-
-        def use(result: tuple[M, Any]) -> None:
-            tree.add(result[0])
-            by_products.append(result[1])
-
-        tree = MergeTree(len(tasks), join)
-        by_products: list[Any] = []
-        self.each(function, tasks, use, "Reading")
-        return tree.totals[-1], by_products
 
     @contextmanager
     def regroup(self, split: Split[T], tasks: Sequence[T]) -> Iterator[Sequence[Any]]:

@@ -105,10 +105,6 @@ def returns_and_totals(reward: Floats, offsets: Ints, gamma: float) -> tuple[Flo
     return returns, totals
 
 
-def discounted_returns(reward: Floats, offsets: Ints, gamma: float) -> Floats:
-    return returns_and_totals(reward, offsets, gamma)[0]
-
-
 class Weighed(NamedTuple):
     """ρₜ = Π π(Aₖ|Sₖ) / b(Aₖ|Sₖ) over k = t … T − 1, and ρₜ₊₁, which leaves out the step's own ratio.
 

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from contextlib import nullcontext
 
 import numpy as np
 import polars as pl
@@ -153,10 +154,10 @@ def test_summaries_that_travel_and_merge_give_the_result_of_the_whole(kind, requ
     trips = []
 
     class Remote(Threads):
-        def each(self, function, tasks, use, activity):
-            for task in tasks:
-                trips.append(activity)
-                use(pickle.loads(pickle.dumps(pickle.loads(pickle.dumps(function))(task))))
+        def _running(self, function, tasks, activity):
+            trips.extend([activity] * len(tasks))
+            sent = pickle.dumps(function)
+            return nullcontext(pickle.loads(pickle.dumps(pickle.loads(sent)(task))) for task in tasks)
 
     request.getfixturevalue("tiny_batches")
     monkeypatch.setattr("mclog.log.log.Threads", Remote)

@@ -201,7 +201,7 @@ def test_some_fields_of_a_struct_may_be_the_state():
 def test_the_first_rows_can_be_seen_without_a_pass(tmp_path, tiny_batches):
     with open_log(saved(tmp_path, shuffled(LOG)), {}) as log:
         head = log.view(Needs(states=True)).head(20)
-        assert pl.concat(head.frames())["state:state"].to_list() == shuffled(LOG)["state"][:20].to_list()
+        assert head["state:state"].to_list() == shuffled(LOG)["state"][:20].to_list()
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from polars.testing import assert_frame_equal
 
 from mclog.log.layout import RANK
 from mclog.log.ordering import dealt, sorted_slices
-from mclog.log.workers import MergeTree
+from mclog.log.workers import last_branch
 
 N = pl.col("n")
 KEYS = {
@@ -57,12 +57,8 @@ def test_dealing_keeps_episodes_whole_and_rows_in_order(episode, bounds):
 
 @pytest.mark.parametrize("count", [1, 10, 11, 100, 101, 234])
 def test_results_merge_in_order_and_at_most_ten_at_a_time(count):
-    tree = MergeTree(count, lambda branch, result: [*(branch or ()), result])
-    for number in range(count):
-        tree.add(number)
-
     def leaves(branch):
         assert len(branch) <= 10
         return [leaf for item in branch for leaf in (leaves(item) if isinstance(item, list) else [item])]
 
-    assert leaves(tree.totals[-1]) == list(range(count))
+    assert leaves(list(last_branch(iter(range(count)), count, list))) == list(range(count))

@@ -181,9 +181,8 @@ def test_every_reward_is_read_and_checked_alike():
         batch(log, reward=["revenue", "reward"]),
         batch(late, reward="revenue,reward", reward_row="next"),
     ):
-        assert {name: list(v) for name, v in read.rewards.items()} == log.select("revenue", "reward").to_dict(
-            as_series=False
-        )
+        for name in ("revenue", "reward"):
+            assert np.array_equal(read.with_reward(name).reward, log[name])
         assert np.array_equal(read.reward, log["revenue"])
     assert "revenue must be finite" in refusal(
         log.with_columns(revenue=math.inf), reward=["reward", "revenue"]

@@ -40,6 +40,7 @@ STEADY_ROWS = 30
 _LEAST = 1e-200
 _CANNOT = "cannot be the probabilities that chose the actions"
 _WAY_OUT = "Log each action's probability as it is drawn."
+_DRAWN_ONCE = " If an action was drawn once for a whole episode, use --bandit with --unit."
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,8 @@ def _too_heavy(
     if not (mean := by_step or by_episode):
         return None
     average = f"{mean:.4g}" if mean < 1e80 else "over 1e+80"
-    rounded = f", as when it is rounded to {test.decimals} decimals" if test and test.decimals else ""
+    decimals = test.decimals if test and not test.drawn_once else None
+    rounded = f", as when it is rounded to {decimals} decimals" if decimals else ""
     own = f", or {target.name} is not the probability of the action on its own row" * target.from_column
     message = (
         f"The weights of {target.name} average {average} {'a step' if by_step else 'an episode'}, but true "
@@ -99,7 +101,7 @@ def _too_heavy(
         f"{column or 'the counted probability'} is too low{rounded}{own}."
     )
     if not by_step or (by_episode or 0) > by_step:
-        message += " If an action was drawn once for a whole episode, use --bandit with --unit."
+        message += _DRAWN_ONCE
     return Finding(
         "ratio_above_one" if by_step and target.from_column else "impossible_probabilities", message
     )
@@ -144,6 +146,14 @@ class _ColumnTest:
         """How many decimals the column has, if they are few enough to matter. Two stand for fewer."""
         on_grid = (n for n in (2, 3, 4) if np.allclose(self.probs, self.probs.round(n), 1e-6, 0))
         return next(on_grid, None)
+
+    @cached_property
+    def drawn_once(self) -> bool:
+        """Whether episodes keep to one action, as the users of an A/B test do, and no unit allows for it."""
+        if "episode" not in self.rows or self.actions is None or not self.actions.any():
+            return False
+        whole_log = bets.Grouping.of(np.zeros_like(self.actions), self.actions)
+        return bets.stickiness(_numbered(self.rows["episode"]), whole_log) > 0.99
 
     def common_factor(self) -> float:
         """The true probability over the logged one, where each of k actions is logged as about 1 / k."""
@@ -193,7 +203,7 @@ class _ColumnTest:
                 f"{self.sample.smallest:.3g}). The policy may have acted greedily, or these may be a model's "
                 f"scores. {_WAY_OUT}"
             )
-            return Finding("too_few_unlikely_actions", message)
+            return Finding("too_few_unlikely_actions", message + _DRAWN_ONCE * self.drawn_once)
         if too_frequent >= ENOUGH_EVIDENCE:
             return self._too_frequent(too_frequent, *plainest)
         return self._rounded(weights_too_heavy)
@@ -241,7 +251,7 @@ class _ColumnTest:
             f"{self.column} {_CANNOT}: actions are taken more often than they allow. Plainest is {first}, "
             f"taken {(self.share / self.probs)[taken].sum() / size:.3g} times as often. {cause}"
         )
-        return Finding(code, message, first=first)
+        return Finding(code, message + _DRAWN_ONCE * self.drawn_once, first=first)
 
     def _cause(self, evidence: float) -> tuple[str, str]:
         """The reading of the column under which that evidence vanishes."""

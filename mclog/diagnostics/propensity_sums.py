@@ -124,6 +124,8 @@ class DecisionSample:
             sampled["weight"] = weights[rows]
         if batch.units is not None:
             sampled["unit"] = batch.units[batch.episode_of(rows)]
+        elif not layout.reading.get("bandit"):
+            sampled["episode"] = numbers[batch.offsets[batch.episode_of(rows)]]
         self.numbers.append(sampled)
         self.labels.append(_labels(batch, rows))
         self.from_treatment_prob = "treatment_prob" in layout.roles.given_as.values()

@@ -257,3 +257,31 @@ def test_rounding_down_in_one_state_and_up_in_another_is_caught():
     result = mclog.check(log.with_columns(pl.col("behavior_prob").round(2)), target="uniform", bandit=True)
     assert result.targets[0].mean_weight == pytest.approx(1, abs=0.04)
     assert [problem.code for problem in result.problems] == ["rounded_probabilities"]
+
+
+def ab_test(users, visits):
+    rng = np.random.default_rng(1)
+    user = np.repeat(np.arange(users), rng.geometric(1 / visits, users))
+    arms = rng.choice(["A", "B"], users)
+    return pl.DataFrame({"user": user, "action": arms[user], "reward": rng.random(len(user))})
+
+
+@pytest.mark.parametrize(("users", "visits"), [(400, 2), (100, 40)])
+def test_an_action_that_was_drawn_once_for_an_episode_is_named_as_a_cause(users, visits):
+    log, options = ab_test(users, visits), {"behavior_prob": 0.5, "target": "always:B"}
+    (problem,) = mclog.check(log, episode="user", **options).problems
+    assert "drawn once for a whole episode, use --bandit with --unit" in problem.message
+    assert "rounded" not in problem.message
+    assert mclog.check(log, bandit=True, unit="user", **options).trusted
+
+
+def test_actions_that_vary_within_episodes_are_not_said_to_be_drawn_once():
+    log = ab_test(100, 10).with_columns(action=pl.int_range(pl.len()) % 4 > 0)
+    (problem,) = mclog.check(log, episode="user", behavior_prob=0.5).problems
+    assert "drawn once" not in problem.message
+
+
+def test_only_a_log_with_states_is_told_that_its_tables_have_no_intervals():
+    for states in ({}, {"state": pl.col("user") % 2}):
+        notes = mclog.estimate(ab_test(50, 3).with_columns(**states), bandit=True).notes
+        assert ("unit_tables" in [note.code for note in notes]) == bool(states)

@@ -34,7 +34,9 @@ PLACE = "episode 1, step 1"
 FAULTS = [
     (WORKED.drop("reward"), ["no reward column", "Columns: episode, step, state", "--reward COL"]),
     (WORKED.drop("episode"), ["no episode column", "--bandit"]),
-    (WORKED.drop("behavior_prob"), ["no behavior_prob column", "--behavior-prob COL"]),
+    (WORKED.drop("behavior_prob"), ["no behavior_prob column", "--behavior-prob COL", "--behavior-prob 0.5"]),
+    (WORKED.drop("reward", "episode"), ["no reward column", "--reward COL", "--episode COL", "--bandit"]),
+    (changed("reward", None), ["reward must not be null", "If that means no reward, fill in 0"]),
     *((changed(name, None), [f"{name} must not be null", "value null"]) for name in WORKED.columns),
     *((changed(name, math.nan), [f"{name} must not be null or NaN", PLACE]) for name in WORKED.columns[4:]),
     (changed("reward", -math.inf), ["reward must be finite", PLACE, "value -inf"]),

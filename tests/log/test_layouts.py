@@ -135,6 +135,12 @@ def test_bins_have_equal_widths_and_hold_their_lower_edge():
     assert states["value"].to_list() == [1.5, 3.5, 5]
 
 
+def test_an_element_beside_other_columns_is_cut_however_it_is_spelled():
+    log = pl.DataFrame({"obs": [[7.0, 0], [8, 1], [9, 4]], "shop": "a", "reward": [1.0, 2, 3]})
+    states = mclog.estimate(log, bandit=True, state="obs,shop", bins="OBS[1]=2").states
+    assert states.select("obs[1]", "value").rows() == [("[-inf, 2)", 1.5), ("[2, inf)", 3)]
+
+
 @pytest.mark.parametrize(
     ("bins", "error", "message"),
     [
@@ -142,6 +148,7 @@ def test_bins_have_equal_widths_and_hold_their_lower_edge():
         ("x=2", MclogError, "names x, but the state is state"),
         ("state=2,1", UsageError, "rising edges"),
         ("state=100001", UsageError, "from 1 to 100,000"),
+        (4, UsageError, "takes COL=N"),
     ],
 )
 def test_bins_that_cannot_be_cut(bins, error, message):

@@ -12,7 +12,8 @@ from mclog.api.keywords import CheckKeywords, Covering, Logs
 from mclog.api.public import only, public
 from mclog.diagnostics.overlap import coverage
 from mclog.diagnostics.profile import Lengths, Profile
-from mclog.diagnostics.propensity import PropensitySums, PropensityTest, test_propensities
+from mclog.diagnostics.propensity import PropensityTest, test_propensities
+from mclog.diagnostics.propensity_sums import PropensitySums
 from mclog.errors import MclogError, UsageError
 from mclog.estimators.answers import estimate_result, lacks_weight
 from mclog.estimators.evaluate import Evaluation, behavior_column, evaluate

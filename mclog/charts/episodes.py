@@ -51,7 +51,8 @@ def settling_chart(report: Report, target: int | None) -> Chart:
     own, logged = _of(report.settling, target), _of(report.settling, None)
     lines, series = {LOGGING_POLICY: logged["weighted"]}, {LOGGING_POLICY: LOGGED}
     headline, whose = None, "its"
-    if target is not None:
+    # With no weight, the ordinary estimate is a level 0 that would look settled.
+    if target is not None and own["weighted"].count():
         lines |= {"ordinary": own["ordinary"], "weighted": own["weighted"]}
         series = {"weighted": TARGET, "ordinary": SECOND, **series}
         if report.other_estimator():
@@ -80,7 +81,10 @@ def settling_chart(report: Report, target: int | None) -> Chart:
         level = base([{"y": headline, "series": "headline"}]).mark_rule(strokeDash=[5, 4], strokeWidth=1.5)
         layers.append(level.encode(y=y, color=colour))
     interval = f", with {whose} {100 * report.estimate.level:g}% interval" if band["y"].count() else ""
-    return panel(layers, "How the estimates settle", _name(report, target) + interval)
+    shown = _name(report, target) + interval
+    if target is not None and "weighted" not in lines:
+        shown = f"The {LOGGING_POLICY} only: no episode has weight for the target"
+    return panel(layers, "How the estimates settle", shown)
 
 
 def learning_chart(curve: pl.DataFrame, method: str | None) -> Chart:
@@ -108,7 +112,7 @@ def weight_chart(target: TargetCheck) -> Chart:
 def returns_chart(report: Report, target: int | None) -> Chart:
     logged = _of(report.returns, None)
     series, subtitle = {LOGGING_POLICY: logged["share"].to_list()}, "Share of episodes"
-    if target is not None:
+    if target is not None and _of(report.returns, target)["share"].count():
         series["target, reweighted"] = _of(report.returns, target)["share"].to_list()
         subtitle += f", for {_name(report, target)}"
     bars = _bars(logged["low"].to_list(), logged["high"].to_list(), series, "return")
@@ -132,8 +136,11 @@ def _bars(low: list[float], high: list[float], series: Mapping[str, list[Any]], 
         # An outer range that takes in outliers is drawn as wide as the others.
         width = min(b - a for a, b in zip(low, high, strict=True))
         starts = [high[0] + (place - 1) * width for place in range(len(low))]
-        if high[0] - low[0] > width * 1.001 or high[-1] - low[-1] > width * 1.001:
+        first, last = (high[end] - low[end] > width * 1.001 for end in (0, -1))
+        if first and last:
             title += f" (the outer bars reach {low[0]:.4g} and {high[-1]:.4g})"
+        elif first or last:
+            title += f" (the {'first' if first else 'last'} bar reaches {low[0] if first else high[-1]:.4g})"
     gap = 0.15 if single else 0.05
     step = width * (1 - 2 * gap) / len(series)
     rows = [

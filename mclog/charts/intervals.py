@@ -31,7 +31,7 @@ def value_charts(result: Estimate | Comparison, name: str = "target policy") -> 
             rows.append((policy, value, style.TARGET))
             gains.append((policy, value.difference, style.VERDICTS[value.verdict]))
     resolution = resolution_of([result.behavior, *(value for _, value, _ in rows + gains)])
-    height, subtitle = _ROW_HEIGHT * len(rows), f"Mean return an episode, with its {result.interval_name}"
+    height, subtitle = _ROW_HEIGHT * len(rows), f"Mean return per episode, with its {result.interval_name}"
     values = panel(_rows(rows, result.behavior.value, resolution), "Value of each policy", subtitle, height)
     if not gains:
         return [values]
@@ -60,7 +60,8 @@ def _rows(rows: list[Row], reference: float | None, resolution: float | None, si
     x = numbers(alt.X, domain, grid=False, tickColor=style.LOGGED)
     y = numbers(alt.Y, (len(rows) - 0.65, -0.65)).axis(None)
     colour = alt.Color("y:O", legend=None).scale(domain=list(range(len(rows))), range=list(colours))
-    figures = ["{} ({})".format(*value_cells(value, resolution, sign)) for value in values]
+    cells = (value_cells(value, resolution, sign) for value in values)
+    figures = [f"{'no value' if point == '–' else point} ({interval})" for point, interval in cells]
     data = base(
         {"y": place, "x": values[place].value, "name": policy_label(name, 28), "figures": figures[place]}
         for place, name in enumerate(names)

@@ -195,7 +195,8 @@ def _ranked_bars(
     charts = []
     for start, subtitle in zip(range(0, len(values), size), subtitles, strict=False):
         rows = slice(start, start + size)
-        axis = named_axis(label(", ".join(keys.columns)), names[rows])
+        # A browser's font may be wider than the one that the names were measured in.
+        axis = named_axis(label(", ".join(keys.columns)), names[rows], titlePadding=4 + max(map(len, names)))
         layers = _bars(values[rows], actions[rows], domain, axis)
         chart = panel(layers, title, subtitle, 19 * len(names[rows]))
         charts.append(chart.properties(width=max(style.WIDTH - 60 - room, 180)))
@@ -210,7 +211,8 @@ def _chosen(table: pl.DataFrame, noun: str) -> tuple[pl.DataFrame, str]:
     )
     known = known.with_row_index().drop_nulls("value")
     if known.height <= MOST_BARS:
-        chosen, which = known, f"Each {noun}, best first"
+        some = f"Only {known.height} of {table.height:,} have a value"
+        chosen, which = known, f"Each {noun}, best first" if known.height == table.height else some
     elif "visits" in table:
         chosen = known.top_k(MOST_BARS, by=[pl.col("visits"), -pl.col("index").cast(pl.Int64)])
         which = f"The {MOST_BARS} commonest of {table.height:,} {noun}s"

@@ -28,7 +28,11 @@ CONFIG = {
         **{"titleFontWeight": "normal", "gridColor": GRID, "domainColor": GRID, "tickColor": GRID},
         "labelSeparation": 6,
     },
-    "legend": {**_TEXT, "orient": "bottom", "titleFontWeight": "normal", "offset": 10, "labelLimit": 180},
+    "legend": {
+        **_TEXT,
+        **{"orient": "bottom", "titleFontWeight": "normal", "offset": 10, "labelLimit": 180},
+        "columnPadding": 20,  # a browser that lacks the fonts above draws wider text
+    },
     "title": {
         **{"anchor": "start", "fontSize": 14, "color": INK, "offset": 10, "limit": WIDTH - 12},
         **{"subtitleFontSize": 12, "subtitleColor": MUTED},

@@ -113,6 +113,11 @@ class Coverage:
     # Whether the mean weight is too far below 1 for the log to hold all that the target does.
     missing_weight: bool = field(default=False, metadata=NOT_IN_JSON)
 
+    @property
+    def wanting(self) -> bool:
+        """Whether there is anything to log more of."""
+        return bool(self.gaps or self.thin or self.missing_weight)
+
     def blocks(self, name: str, most: int) -> list[Block]:
         if not self.gaps:
             return self._thin_blocks(name, most)

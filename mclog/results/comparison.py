@@ -72,7 +72,11 @@ class Comparison(Evaluated):
         gap = -rest[0].shortfall
         value, interval = value_cells(gap, resolution_of([self.behavior, gap]), "+")
         level = f"{100 * self.paired_level:g}% interval"
-        return f" {first.name} minus {rest[0].name} is {value} ({level}: {interval})."
+        base, lift = rest[0].value, ""
+        # A percentage means something only of a value that is clearly above 0.
+        if base and gap.value and (rest[0].ci_low or 0) > 0:
+            lift = f", a lift of {figure(100 * gap.value / base, gap.width and 100 * gap.width / base)}%"
+        return f" {first.name} minus {rest[0].name} is {value} ({level}: {interval}){lift}."
 
     def blocks(self) -> list[Block]:
         return [self.heading(), *self.answer(), *self.segment_blocks(), self.footing()]
@@ -88,10 +92,11 @@ class Comparison(Evaluated):
                 gain = value_cells(value.difference, resolution, "+")
                 paired = [*gain, figure(value.ess, 10), value.verdict]
             rows.append(own + paired)
-        header = ["", "", "value", self.interval_name, "difference", "joint interval", "ess", "verdict"]
+        header = ["", "", "value", self.interval_name, "difference", "joint interval", "counts as", "verdict"]
         joint = (
             f"Differences are from the logging policy. Their intervals allow for "
-            f"{counted(len(self.targets), 'comparison')}: all hold together at {100 * self.level:g}%."
+            f"{counted(len(self.targets), 'comparison')}: all hold together at {100 * self.level:g}%. "
+            '"Counts as" is how many episodes the log is worth for a target.'
         )
         first, more = self.targets[0], []
         if first.estimator != "weighted":

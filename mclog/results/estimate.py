@@ -177,12 +177,13 @@ def _qualifications(target: TargetValue, notes: Sequence[Note]) -> Iterator[str]
         if target.verdict != "inconclusive":
             yield f"It is {target.verdict} than the logging policy."
         return
-    if target.verdict == "inconclusive" and target.detectable:
-        yield f"It could have shown a difference of {figure(target.detectable, target.detectable)}."
+    # Importance sampling gives the verdict where a model is untested, or fitted to features.
+    unproven = any(note.code in ("model_untested", "model_fitted") for note in notes)
+    if target.verdict == "inconclusive" and target.detectable and (target.ess or not unproven):
+        yield f"It could have shown a difference of {figure(target.detectable, target.detectable)} or more."
     if target.episodes_needed is not None:
         yield f"To show the difference asked for takes {counted(target.episodes_needed, 'episode')}."
-    # Importance sampling gives the verdict where a model is untested, or fitted to features.
-    if target.estimator == "model" and not {"model_untested", "model_fitted"} & {n.code for n in notes}:
+    if target.estimator == "model" and not unproven:
         yield "That takes the state to be Markov, which the log does not contradict."
     else:
         yield f"The log counts as {counted(round(target.ess), 'episode')} for it."

@@ -74,7 +74,5 @@ class Improvement(Result):
             [*(shown(label, width) for label in labels), figure(margin, sign="+"), f"{share:.0%}", f"{n:,}"]
             for *labels, margin, share, n in self.changes.head(CHANGES_SHOWN).rows()
         ]
-        title = (
-            "Where the change matters most (a margin is the least gain a visit that the evidence supports):"
-        )
+        title = "Where the change matters most (the margin is a cautious estimate of the gain per visit):"
         return [title, Grid([*keys, "margin", "logged share", "visits"], rows, "<" * len(keys) + ">>>")]

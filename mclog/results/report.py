@@ -49,6 +49,12 @@ class Report(Result):
             [shown(episode, 40), figure(total), figure(weight), figure(change, sign="+")]
             for episode, total, weight, change in self.influential[place].rows()
         ]
+        if len(rows) > 1 and len({tuple(row[1:]) for row in rows}) == 1:
+            _, total, weight, change = rows[0]
+            return [
+                f"The {len(rows)} episodes that move the weighted estimate most are alike. Each has return "
+                f"{total} and weight {weight}, and the change without it is {change}."
+            ]
         grid = Grid(["episode", "return", "weight", "change without it"], rows, "<>>>")
         return ["The episodes that move the weighted estimate most:", grid] if rows else []
 
@@ -68,7 +74,7 @@ class Report(Result):
         if self.estimate.target is None:
             doubt = "" if self.check.trusted else ", but its logged probabilities cannot be trusted"
             worth = figure(self.estimate.behavior.value, self.estimate.resolution())
-            return f"The logging policy is worth {worth} an episode{doubt}."
+            return f"The logging policy is worth {worth} per episode{doubt}."
         return verdict_sentence(self.estimate.target)
 
     def grounds(self) -> str:
@@ -79,7 +85,7 @@ class Report(Result):
         if self.comparison:
             name, best = self.comparison.ranked()[0]
             resolution = resolution_of([best, estimate.behavior])
-            highest = f"The highest estimate is {figure(best.value, resolution)} an episode ({name})"
+            highest = f"The highest estimate is {figure(best.value, resolution)} per episode ({name})"
             if best is not self.comparison.behavior:
                 highest += f", against {figure(estimate.behavior.value, resolution)} for the logging policy"
             return f"{highest}.{self.comparison.lead()}"
@@ -89,10 +95,12 @@ class Report(Result):
             return f"Its {estimate.interval_name} is {interval}. To weigh another policy, use --target."
         name = self.check.targets[0].name
         if target.value is None:
-            return f"The log holds {'too little' if target.ess else 'nothing'} of what {name} would do."
+            if not target.ess:
+                return f"Every scored episode has an action that {name} would not take."
+            return f"The log holds too little of what {name} would do."
         gain, interval = value_cells(target.difference, resolution, "+")
         return (
-            f"{name} earns about {figure(target.value, resolution)} an episode, against {logged} for the "
+            f"{name} earns about {figure(target.value, resolution)} per episode, against {logged} for the "
             f"logging policy. The difference is {gain} ({estimate.interval_name}: {interval})."
         )
 
@@ -113,6 +121,11 @@ class Report(Result):
         if not self.check.trusted:  # advice on weights and intervals would mislead
             return [note for note in notes if note.code in ("held_out", "in_sample", "unfinished_episodes")]
         return [note for note in notes if note.code not in elsewhere]
+
+    def unanswered(self) -> bool:
+        """Whether the log lacks a target's weight so badly that more of the same would not help."""
+        values = self.comparison.targets if self.comparison else filter(None, [self.estimate.target])
+        return any(target.value is None for target in values)
 
     def detailed(self) -> list[int]:
         """The places in `check.targets` of those that get charts of their own: the best few."""

@@ -4,11 +4,14 @@ from dataclasses import dataclass, field
 
 import polars as pl
 
+from mclog.mdp.greedy import ONLY_ACTION_TRIED
 from mclog.results.estimate import greedy_cell
 from mclog.results.page import NOT_IN_JSON, Block, Grid, Result, figure
 from mclog.wording import counted, shown
 
 SHOWN_STATES = 10
+# An exact solution tries nothing.
+_NOTES = {ONLY_ACTION_TRIED: "only action with a value"}
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -45,11 +48,15 @@ class Solution(Result):
         if gap:
             answer += f"\nA policy that also watches the clock could earn {_exact(self.upper_bound)}."
         rows = [
-            [*map(shown, state), _exact(value), greedy_cell(action, note)]
+            [*map(shown, state), _exact(value), greedy_cell(action, _NOTES.get(note, note))]
             for *state, value, action, note in self.states.head(SHOWN_STATES).rows()
         ]
         table = Grid(self.states.columns[:-1], rows, "<" * (self.states.width - 3) + "><")
         blocks: list[Block] = [heading, answer, table]
+        if self.states["value"].head(SHOWN_STATES).has_nulls():
+            blocks.append(
+                "No value (–): play from there can reach a state that the policy lacks, or not end."
+            )
         if (more := self.states.height - len(rows)) > 0:
             blocks.append(f"… and {counted(more, 'more state')}: --states-out FILE writes them all.")
         return blocks

@@ -83,7 +83,7 @@ def test_wrong_probabilities_leave_no_verdict(count):
 
 
 def test_a_report_finds_what_check_finds_among_states_that_it_skips(monkeypatch, tiny_batches, tmp_path):
-    monkeypatch.setattr("mclog.diagnostics.propensity.SAMPLED_ROWS", 1000)
+    monkeypatch.setattr("mclog.diagnostics.propensity_sums.SAMPLED_ROWS", 1000)
     log = logs.shifted(logs.continuous(np.random.default_rng(1)))
     log.write_parquet(path := tmp_path / "log.parquet", row_group_size=250)
     (problem,) = mclog.report(path).check.problems
@@ -96,7 +96,7 @@ def test_the_logging_policys_value_stands_without_its_probabilities():
     verdict = mclog.report(log, bandit=True).verdict
     assert (
         verdict
-        == "The logging policy is worth 2.00 an episode, but its logged probabilities cannot be trusted."
+        == "The logging policy is worth 2.00 per episode, but its logged probabilities cannot be trusted."
     )
 
 

@@ -2,6 +2,9 @@
 
 from dataclasses import replace
 
+import numpy as np
+import polars as pl
+
 import mclog
 from mclog.results.page import figure, span
 from mclog.results.values import Note
@@ -36,3 +39,38 @@ def test_an_unproven_policy_comes_with_a_next_step():
     unproven = replace(result.holdout, target=replace(result.holdout.target, verdict="inconclusive"))
     assert "log more" not in said(result) and "log more" in said(replace(result, holdout=unproven))
     assert "log more" not in said(replace(result, holdout=unproven, kept_states=result.states))
+
+
+def arms(control, treated):
+    reward = np.r_[np.arange(400) < control, np.arange(400) < treated]
+    return pl.DataFrame({"action": np.repeat(["old", "new"], 400), "reward": reward, "behavior_prob": 0.5})
+
+
+def test_a_lift_is_given_only_over_a_positive_value():
+    log, both = arms(100, 150), {"bandit": True, "target": ["always:new", "always:old"]}
+    assert "a lift of 50%." in said(mclog.compare(log, **both))
+    assert "lift" not in said(mclog.compare(log.with_columns(pl.col("reward").cast(int) - 1), **both))
+
+
+def test_a_page_leaves_out_what_says_nothing(tmp_path):
+    mclog.report(arms(100, 200), bandit=True, target="always:new", output=tmp_path / "page.html")
+    page = (tmp_path / "page.html").read_text("utf-8")
+    assert "are alike" in page and "What to log next" not in page
+
+
+def test_a_target_with_no_weight_has_no_curve_and_no_advice_to_log_the_same(tmp_path):
+    actions = np.random.default_rng(0).integers(2, size=1000)
+    episode, step = np.divmod(np.arange(1000), 25)
+    log = pl.DataFrame({"episode": episode, "action": actions, "reward": actions * (step == 24)})
+    mclog.report(log, behavior_prob=0.5, target="always:0", output=tmp_path / "page.html")
+    page = (tmp_path / "page.html").read_text("utf-8")
+    assert "Every scored episode" in page and "no episode has weight" in page and "closer to it, or" in page
+    assert ">ordinary<" not in page and "target, reweighted" not in page and "four times" not in page
+
+
+def test_an_exact_solution_explains_a_missing_value():
+    steps = pl.DataFrame(
+        {"state": ["a", "b", "b"], "action": ["go", "go", "stay"], "next_state": [None, None, "b"]}
+    )
+    text = said(mclog.solve(steps.with_columns(reward=1), policy={"a": "go"}))
+    assert "No value (–)" in text and "tried" not in text

@@ -11,7 +11,6 @@ from mclog.compiled import Floats, Ints, kernel
 from mclog.control.policy import LearnedPolicy, policy_frame
 from mclog.control.training_set import TrainingSet
 from mclog.estimators.value_tables import Visits
-from mclog.log.codes import CodedBatch
 from mclog.log.episodes import Blank, Episodes
 from mclog.log.sample import Sample
 from mclog.mdp.greedy import TIE, greedy_among
@@ -119,7 +118,7 @@ def control(training: TrainingSet) -> LearnedPolicy:
     def learn(episodes: Episodes) -> None:
         log_b, weights = np.array(episodes.behavior_probs.logarithms()), episodes.sample_weight
         log_sampled = np.zeros(len(episodes)) if weights is None else np.log(weights)
-        taken = places[CodedBatch(episodes.batch, training.sample.codes).pairs]
+        taken = places[training.sample.codes.pairs_of(episodes.batch)]
         learn_backwards(kept, taken, episodes.returns, log_b, log_sampled, episodes.offsets)
 
     # Each episode's updates depend on those before it, so the log is taken in order.

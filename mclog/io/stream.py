@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager
-from functools import cache
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import polars as pl
 import pyarrow as pa
@@ -19,13 +20,15 @@ from mclog.pool import Pool
 GROUP_ROWS = 250_000
 GROUP_BYTES = 64_000_000
 
+Append = Callable[[pl.DataFrame | pa.Table], None]
+
 
 @contextmanager
 def table_stream(path: StrPath) -> Iterator[Callable[[pl.DataFrame], object]]:
     """As `parquet_stream`, in the format of any table's extension. Only a workbook is gathered in memory."""
     suffix = Path(path).suffix.lower()
     if suffix in (".parquet", ".arrow"):
-        with (parquet_stream if suffix == ".parquet" else _ipc_stream)(path) as append:
+        with _in_groups(path, _parquet_writer if suffix == ".parquet" else pa.ipc.new_file) as append:
             yield lambda frame: append(pl.DataFrame(list(map(storable, frame))).to_arrow())
     elif suffix == ".xlsx":
         frames: list[pl.DataFrame] = []
@@ -49,73 +52,58 @@ def _is_storable(dtype: pl.DataType) -> bool:
     return not isinstance(dtype, pl.Categorical | pl.Enum | pl.Int128 | pl.UInt128)
 
 
-@contextmanager
-def _ipc_stream(path: StrPath) -> Iterator[Callable[[pa.Table], None]]:
-    with whole_file(path) as draft, draft.open("wb") as file, ExitStack() as stack:
-        writer = cache(lambda schema: stack.enter_context(pa.ipc.new_file(file, schema)))
-        yield lambda table: writer(table.schema).write_table(table)
-
-
-@contextmanager
-def parquet_stream(
-    path: StrPath, *, arrow_types: bool = True
-) -> Iterator[Callable[[pl.DataFrame | pa.Table], None]]:
+def parquet_stream(path: StrPath, *, arrow_types: bool = True) -> AbstractContextManager[Append]:
     """Yield a function that appends rows to `path`, which appears whole when the block ends, or not at all.
 
-    Every piece has the same schema, and there is at least one, which may be empty. Pieces are gathered into
-    row groups, which another thread encodes while the caller makes the next. Without `arrow_types` the file
-    keeps only Parquet's own types, so that a dictionary column, which is quick to write, reads back as text.
+    Every piece has the same schema, and there is at least one, which may be empty. Without `arrow_types` the
+    file keeps only Parquet's own types, so that a dictionary column, which is quick to write, reads back as
+    text.
     """
-    with whole_file(path) as temporary, ExitStack() as stack:
-        groups = _GroupWriter(temporary, arrow_types, stack)
-        yield groups.append
-        groups.finish()
+    return _in_groups(path, partial(_parquet_writer, arrow_types=arrow_types))
 
 
-class _GroupWriter:
-    def __init__(self, path: Path, arrow_types: bool, stack: ExitStack) -> None:
-        self.path, self.arrow_types, self.stack = path, arrow_types, stack
-        self.writer: pq.ParquetWriter = None
-        self.encoder = Pool(1)
-        self.encoding: Future[None] | None = None
-        self.waiting: list[pa.Table] = []
-        self.rows = self.bytes = 0
+@contextmanager
+def _in_groups(path: StrPath, open_writer: Callable[[pa.OSFile, pa.Schema], Any]) -> Iterator[Append]:
+    """Pieces are gathered into row groups, which another thread encodes while the caller makes the next."""
+    writer: Any = None
+    encoding: Future[None] | None = None
+    waiting: list[pa.Table] = []
+    rows = size = 0
 
-    def append(self, piece: pl.DataFrame | pa.Table) -> None:
+    def append(piece: pl.DataFrame | pa.Table) -> None:
+        nonlocal writer, encoding, waiting, rows, size
         table = piece.to_arrow() if isinstance(piece, pl.DataFrame) else piece
-        if self.writer is None:
-            self.writer = self.stack.enter_context(_open(self.path, table.schema, self.arrow_types))
-            # Entered last, so that the thread has stopped before the file is closed.
-            self.stack.enter_context(self.encoder)
+        writer = writer or stack.enter_context(open_writer(file, table.schema))
         while table.num_rows:
-            head = table.slice(0, GROUP_ROWS - self.rows)
+            head = table.slice(0, GROUP_ROWS - rows)
             table = table.slice(head.num_rows)
-            self.waiting.append(head)
-            self.rows += head.num_rows
-            self.bytes += head.nbytes
-            if self.rows == GROUP_ROWS or self.bytes >= GROUP_BYTES:
-                self._close_group()
+            waiting.append(head)
+            rows, size = rows + head.num_rows, size + head.nbytes
+            if rows == GROUP_ROWS or size >= GROUP_BYTES:
+                if encoding:
+                    encoding.result()
+                encoding = encoder.submit(writer.write_table, pa.concat_tables(waiting))
+                waiting, rows, size = [], 0, 0
 
-    def finish(self) -> None:
-        if self.waiting:
-            self._close_group()
-        self._wait()
+    # In this order, so that the thread has stopped before the file is closed.
+    with (
+        whole_file(path) as draft,
+        pa.OSFile(str(draft), "wb") as file,
+        ExitStack() as stack,
+        Pool(1) as encoder,
+    ):
+        yield append
+        if encoding:
+            encoding.result()
+        if waiting:
+            writer.write_table(pa.concat_tables(waiting))
 
-    def _close_group(self) -> None:
-        self._wait()
-        self.encoding = self.encoder.submit(self.writer.write_table, pa.concat_tables(self.waiting))
-        self.waiting, self.rows, self.bytes = [], 0, 0
 
-    def _wait(self) -> None:
-        if self.encoding is not None:
-            self.encoding.result()
-
-
-def _open(path: Path, schema: pa.Schema, arrow_types: bool) -> pq.ParquetWriter:
+def _parquet_writer(file: pa.OSFile, schema: pa.Schema, arrow_types: bool = True) -> pq.ParquetWriter:
     # Counters are far cheaper as differences than through a dictionary's hash table.
     counters = [f.name for f in schema if f.name in ("episode", "step") and pa.types.is_integer(f.type)]
     return pq.ParquetWriter(
-        path,
+        file,
         schema,
         compression="zstd",
         use_dictionary=[leaf for f in schema if f.name not in counters for leaf in _leaves(f.name, f.type)],

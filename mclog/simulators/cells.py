@@ -1,5 +1,6 @@
 """Python and numpy values as the cells of a log, and the column type that holds them all."""
 
+import math
 from collections.abc import Mapping, Sequence
 from datetime import date, datetime
 from enum import Enum
@@ -10,6 +11,7 @@ import polars as pl
 import pyarrow as pa
 
 from mclog.errors import MclogError
+from mclog.wording import shown
 
 # A scalar's Python type, `[kind]` for a list, or `{name: kind}` for a struct; None while only None was seen.
 Kind = Any
@@ -47,24 +49,39 @@ def cell(value: Any, name: str) -> Any:
         keys = getattr(value, "_fields", None) or [f"{name}_{index}" for index in range(len(value))]
         value = dict(zip(keys, value, strict=True))
     if isinstance(value, Mapping):
-        fields = {}
+        fields: dict[str, Any] = {}
         for key, item in value.items():
             inner = cell(item, cell(str(key), "the key"))
             if not isinstance(inner, dict):
                 inner = {str(key): inner}
             elif isinstance(item, Mapping) or hasattr(item, "_fields"):
                 inner = {f"{key}_{field}": each for field, each in inner.items()}
+            if not fields.keys().isdisjoint(inner):
+                twice = min(fields.keys() & inner.keys())
+                raise MclogError(f"{name} has two fields that are both logged as {twice}. Rename one.")
             fields.update(inner)
         return fields or None
     if isinstance(value, list):
         return [cell(item, name) for item in value]
     if hasattr(value, "__array__"):
         array = np.asarray(value)
+        if array.dtype.type is np.longdouble:  # which Python has no type for
+            array = array.astype(float)
         if array.dtype.kind in "bif":
             return array.ravel().tolist() if array.ndim else array.item()
         if array.dtype.kind in "uUS":
             return cell(array.ravel().tolist() if array.ndim else array.item(), name)
     raise MclogError(f"{name} is a {type(value).__name__}. Pass a number, text, array, tuple or dict.")
+
+
+def finite(value: Any, name: str) -> float:
+    try:
+        number = float(value)
+    except (TypeError, ValueError, OverflowError):
+        number = math.nan
+    if not math.isfinite(number):
+        raise MclogError(f"{name} must be a finite number, but is {shown(value)}.")
+    return number
 
 
 def kind_of(value: Any) -> Kind:

@@ -21,7 +21,7 @@ from mclog.errors import MclogError, UsageError
 from mclog.io.output import check_output
 from mclog.io.stream import parquet_stream
 from mclog.pool import Pool
-from mclog.simulators.cells import Kind, cell, kind_of, size_of, table, wider
+from mclog.simulators.cells import Kind, cell, finite, kind_of, size_of, table, wider
 from mclog.wording import shown
 
 # How many values wait as Python objects before they go to a temporary file.
@@ -113,7 +113,7 @@ class LogWriter:
                     "step": step,
                     "state": cell(state, "state"),
                     "action": cell(action, "action"),
-                    "reward": _number(reward, "reward"),
+                    "reward": finite(reward, "reward"),
                     "behavior_prob": self._probability(behavior_prob),
                     "terminated": bool(terminated),
                     "truncated": bool(truncated and not terminated),
@@ -166,7 +166,7 @@ class LogWriter:
             raise MclogError("behavior_prob must be given on every step, or on none.")
         if value is None:
             return None
-        prob = _number(value, "behavior_prob")
+        prob = finite(value, "behavior_prob")
         if not 0 < prob <= self._highest:
             raise MclogError(
                 f"behavior_prob must be in (0, 1], but is {shown(prob)}. "
@@ -296,13 +296,3 @@ def _replace_handlers(old: Any, new: Any) -> None:
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_open_logs.clear)
     os.register_at_fork(after_in_child=lambda: _replace_handlers(_write_all_and_die, signal.SIG_DFL))
-
-
-def _number(value: Any, name: str) -> float:
-    try:
-        number = float(value)
-    except (TypeError, ValueError):
-        number = math.nan
-    if not math.isfinite(number):
-        raise MclogError(f"{name} must be a finite number, but is {shown(value)}.")
-    return number

@@ -100,7 +100,7 @@ def test_ctrl_c_while_the_file_is_written_loses_nothing(path, monkeypatch):
 @pytest.mark.parametrize(
     ("states", "expected"),
     [
-        ([0, 0.5, np.int8(2)], [0.0, 0.5, 2.0]),
+        ([0, 0.5, np.int8(2), np.longdouble(3)], [0.0, 0.5, 2.0, 3.0]),
         ([[], [0, 0], [1, 0.5], np.ones((2, 1))], [[], [0, 0], [1, 0.5], [1, 1]]),
         (
             [(1, True), (1.5, np.False_)],
@@ -136,6 +136,7 @@ def test_a_state_changed_in_place_is_logged_as_it_was(path):
         (("\ud800", 0, 0, 0.5), "not valid Unicode"),
         (((), 0, 0, 0.5), "empty tuple"),
         ((2**64, 0, 0, 0.5), "does not fit"),
+        (({"a": {"b": 1}, "a_b": 2}, 0, 0, 0.5), "two fields that are both logged as a_b"),
         ((0.5, 0, float("nan"), 0.5), "reward must be a finite number"),
         ((1, 0, 0, -0.69), r"must be in \(0, 1\]"),
         ((1, 0, 0), "on every step"),

@@ -11,7 +11,8 @@ import numpy as np
 import polars as pl
 
 from mclog.errors import MclogError, UsageError
-from mclog.io.values import in_type, typed_out
+from mclog.io.labels import canonical
+from mclog.io.values import in_type, typed_out, without_missing
 from mclog.simulators.examples import BUILT_IN
 from mclog.simulators.gym import GymEnvironment, limited, make
 from mclog.simulators.problem import FiniteProblem, StateActions, flat, read_problem
@@ -66,8 +67,10 @@ def _find(choices: StateActions, start: object) -> int:
     fields = given if isinstance(given, Mapping) else {names[0]: given}
     matches = np.full(states.height, set(fields) == set(names))
     for column in states if matches.any() else ():
-        value = in_type(pl.Series([typed_out(fields[column.name])], dtype=pl.String), column.dtype)
-        matches &= column.eq_missing(value).to_numpy()
+        text = canonical(pl.Series([typed_out(fields[column.name])], dtype=pl.String))
+        value = in_type(text, column.dtype)
+        is_unreadable = value.has_nulls() and not without_missing(text).has_nulls()
+        matches &= column.eq_missing(value).to_numpy() & (not is_unreadable)
     if not matches.any():
         example = choices.describe(0).replace(", ", ",")
         raise MclogError(f"--start: there is no state {shown(start, 200)}. Write one like {example}.")

@@ -5,7 +5,7 @@ import math
 import warnings
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -15,10 +15,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import polars as pl
 
-from mclog.compiled import Bools, Floats
+from mclog.compiled import Floats
 from mclog.errors import MclogError, import_extra
+from mclog.policies.functions import Classifier
 from mclog.simulators.acting import ActingPolicy
-from mclog.simulators.cells import cell, column, kind_of, size_of, table, wider
+from mclog.simulators.cells import cell, column, finite, kind_of, size_of, table, wider
 from mclog.simulators.episodes import ON_POLICY, choose, learn_off_policy, learn_on_policy
 from mclog.simulators.problem import FiniteProblem, StateActions, from_transitions
 from mclog.simulators.runs import Played, RunSettings, endless, new_agent
@@ -29,7 +30,6 @@ MOST_PAIRS = 1_000_000
 # Applies only where nothing limits an episode.
 LONGEST_EPISODE = 1_000_000
 BATCH_VALUES = 200_000
-REMEMBERED_STATES = 100_000
 HARMLESS_WRAPPERS = ("OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics", "TimeLimit")
 # So many steps test an environment against its P. A count fails if its probability is below exp(−SURPRISE).
 TESTED_STEPS, SURPRISE = 6_000, 25
@@ -184,25 +184,28 @@ class GymRun(ABC):
         observation, _ = self.env.reset(seed=seed)
         rows: list[dict[str, Any]] = []
         for step in count():
-            state = cell(tuple(observation) if self.tuples else observation, "state")
+            state = self._checked(cell(tuple(observation) if self.tuples else observation, "state"))
             action, decision = self._decide(state, rng)
             if self.limit is None and step == LONGEST_EPISODE:
                 raise endless(self.name, step, shown(state))
             row = {"episode": episode, "step": step, "state": state, "action": cell(action, "action")}
             observation, reward, terminated, truncated, _ = self.env.step(action)
-            if not math.isfinite(reward):
-                raise MclogError(f"{self.name}: episode {episode}, step {step}: the reward is {reward}.")
+            try:
+                row["reward"] = finite(reward, "the reward")
+            except MclogError as error:
+                raise MclogError(f"{self.name}: episode {episode}, step {step}: {error}") from None
             ends = terminated or truncated or step + 1 == self.limit
             flags = {"terminated": bool(terminated), "truncated": bool(ends and not terminated)}
-            rows.append(row | {"reward": float(reward)} | decision | flags)
+            rows.append(row | decision | flags)
             if ends:
                 break
         return rows
 
-    def _check_kind(self, state: Any) -> None:
+    def _checked(self, state: Any) -> Any:
+        """The state, as the log's column can hold it."""
         with suppress(TypeError):
             if wider(self.kind, kind_of(state)) == self.kind:
-                return
+                return state
         raise self._outside(state)
 
     def _outside(self, state: Any) -> MclogError:
@@ -216,47 +219,57 @@ class GymRun(ABC):
 
 
 class DiscreteRun(GymRun):
+    """Few states are listed as `choices`, which learning needs. Otherwise each is looked up as it comes."""
+
     def __init__(self, environment: GymEnvironment, settings: RunSettings) -> None:
         super().__init__(environment, settings)
         observations, self.actions = self.env.observation_space, _values(self.env.action_space)
-        self.codes: dict[Any, int] = {}
         self.choices: StateActions | None = None
         if _size(observations) * len(self.actions) <= MOST_PAIRS:
-            states = [cell(value, "state") for value in _values(observations)]
-            self.codes = {_key(state): code for code, state in enumerate(states)}
-            self.choices = StateActions.of_all(column("state", states, self.kind), pl.Series(self.actions))
+            self.states = [cell(value, "state") for value in _values(observations)]
+            self.codes = {_key(state): code for code, state in enumerate(self.states)}
+            states = column("state", self.states, self.kind)
+            self.choices = StateActions.of_all(states, pl.Series(self.actions))
             self.agent = new_agent(self.choices, settings)
+            self.target = settings.target.over(self.choices) if settings.target else None
         elif settings.learns:
             raise MclogError(
                 f"{self.name}: --learn keeps a table of at most {MOST_PAIRS:,} pairs, so observations must "
                 f"be discrete, but are {shown(observations)}."
             )
-        self.behavior = self._rule(settings.policy)
-        self.target = self._rule(settings.target) if settings.target else None
+
+    def _checked(self, state: Any) -> Any:
+        if self.choices is None:
+            return super()._checked(state)
+        try:
+            return self.states[self.codes[_key(state)]]  # which has 1 for True
+        except (KeyError, TypeError):
+            raise self._outside(state) from None
 
     def _decide(self, state: Any, rng: np.random.Generator) -> tuple[Any, dict[str, Any]]:
         settings, width = self.settings, len(self.actions)
         if self.choices is None:
-            self._check_kind(state)
-            probs = (1 - settings.epsilon) * self.behavior(state)[0] + settings.epsilon / width
+            probs, _ = settings.policy.in_state(state, self.kind, self.actions)
+            probs, first = (1 - settings.epsilon) * probs + settings.epsilon / width, 0
+            targets = settings.target.in_state(state, self.kind, self.actions) if settings.target else None
         else:
-            first = self._code(state) * width
-            probs = self.agent.policy[first : first + width]
+            first = self._first_pair(state)
+            probs, targets = self.agent.policy[first : first + width], self.target
         if math.isnan(probs[0]):
             raise settings.policy.lacks(self._column(state))
         index = choose(probs.tolist(), 0, width, rng.random())
         decision = {"behavior_prob": float(probs[index])}
-        if settings.target and self.target:
-            target, keep = self.target(state)
-            if math.isnan(target[0]):
+        if settings.target and targets:
+            target, keep = targets
+            if math.isnan(target[first]):
                 raise settings.target.lacks(self._column(state))
-            decision["target_prob"] = float((probs if keep[0] else target)[index])
+            decision["target_prob"] = float(probs[index] if keep[first] else target[first + index])
         return self.actions[index], decision
 
     def _episode(self, episode: int, seed: int | None, rng: np.random.Generator) -> list[dict[str, Any]]:
-        rows, width = super()._episode(episode, seed, rng), len(self.actions)
+        rows = super()._episode(episode, seed, rng)
         if self.settings.learns:
-            pairs = np.array([self._code(r["state"]) * width + r["action"] - self.actions[0] for r in rows])
+            pairs = np.array([self._first_pair(r["state"]) + r["action"] - self.actions[0] for r in rows])
             rewards, chances = (np.array([row[name] for row in rows]) for name in ("reward", "behavior_prob"))
             if self.settings.learns == ON_POLICY:
                 learn_on_policy(self.agent, pairs, rewards, 0, len(rows))
@@ -264,32 +277,8 @@ class DiscreteRun(GymRun):
                 learn_off_policy(self.agent, pairs, rewards, chances, 0, len(rows))
         return rows
 
-    def _code(self, state: Any) -> int:
-        try:
-            return self.codes[_key(state)]
-        except (KeyError, TypeError):
-            raise self._outside(state) from None
-
-    def _rule(self, policy: ActingPolicy) -> Callable[[Any], tuple[Floats, Bools]]:
-        """A policy's probabilities and `keep_behavior` flags, by state."""
-        width = len(self.actions)
-        if policy.uniform:
-            uniform = np.full(width, 1 / width), np.zeros(width, bool)
-            return lambda _: uniform
-        if self.choices is not None:
-            prob, keep = policy.over(self.choices)
-            by_code = list(zip(prob.reshape(-1, width), keep.reshape(-1, width), strict=True))
-            return lambda state: by_code[self._code(state)]
-        known: dict[Hashable, tuple[Floats, Bools]] = {}
-
-        def look_up(state: Any) -> tuple[Floats, Bools]:
-            if (key := policy.signature(state)) not in known:
-                if len(known) == REMEMBERED_STATES:
-                    known.clear()
-                known[key] = policy.over(StateActions.of_all(self._column(state), pl.Series(self.actions)))
-            return known[key]
-
-        return look_up
+    def _first_pair(self, state: Any) -> int:
+        return self.codes[_key(state)] * len(self.actions)
 
 
 class BoxRun(GymRun):
@@ -304,16 +293,16 @@ class BoxRun(GymRun):
         self.low, self.high = self.space.low.astype(float), self.space.high.astype(float)
         self.epsilon = 1.0 if settings.policy.uniform else settings.epsilon
         self.density = 1 / np.prod((self.high - self.low)[self.high > self.low])
-        if settings.learns or settings.policy.file or (settings.target and settings.target.file):
+        policies = filter(None, (settings.policy, settings.target))
+        if settings.learns or any(each.file or isinstance(each.function, Classifier) for each in policies):
             raise MclogError(
-                f"{self.name}: a table, given or learned, needs discrete actions, not {self.space}. "
-                "In Python, give a function as the policy."
+                f"{self.name}: a classifier or a table, given or learned, needs discrete actions, not "
+                f"{self.space}. In Python, give a function as the policy."
             )
         if self.epsilon and not self.space.is_bounded():
             raise MclogError(f"{self.name}: actions cannot be drawn uniformly from {self.space}. Bound them.")
 
     def _decide(self, state: Any, rng: np.random.Generator) -> tuple[Any, dict[str, Any]]:
-        self._check_kind(state)
         policy, target, decision = self.settings.policy, self.settings.target, dict[str, Any]()
         action = self.low if policy.uniform else self._chosen(policy, state)
         if self.epsilon:
@@ -336,7 +325,7 @@ class BoxRun(GymRun):
 
 
 def gym_run(environment: GymEnvironment, settings: RunSettings) -> DiscreteRun | BoxRun:
-    space = environment.env.action_space
+    space = getattr(environment.env, "action_space", None)
     if _is(space, "Discrete"):
         return DiscreteRun(environment, settings)
     if _is(space, "Box") and space.dtype.kind == "f":

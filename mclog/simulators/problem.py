@@ -10,6 +10,7 @@ import polars as pl
 
 from mclog.compiled import Bools, Floats, Ints
 from mclog.errors import MclogError
+from mclog.io.labels import canonical
 from mclog.io.source import Kind, open_source
 from mclog.io.values import in_type
 from mclog.log.layout import flat_states
@@ -159,7 +160,7 @@ def read_problem(source: object) -> tuple[FiniteProblem, list[str]]:
 
 def from_transitions(name: str, table: pl.DataFrame) -> FiniteProblem:
     """The problem whose outcomes are the rows of `table`. Its states and actions are sorted."""
-    table = table.with_columns(pl.col(pl.Categorical, pl.Enum).cast(pl.String))
+    table = pl.DataFrame(map(canonical, table.with_columns(pl.col(pl.Categorical, pl.Enum).cast(pl.String))))
     if "prob" not in table.columns:
         table = table.with_columns(prob=1.0)
     _check_cells(name, table)

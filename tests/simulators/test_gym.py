@@ -153,3 +153,26 @@ def test_box_actions_are_logged_with_their_densities():
     assert (
         "behavior_prob" not in mclog.simulate("gym:Pendulum-v1", policy=lambda states: [1.0], **options).log
     )
+
+
+class OneStep(gymnasium.Env):
+    observation_space = action_space = gymnasium.spaces.Discrete(2)
+
+    def __init__(self, reward):
+        self.reward = reward
+
+    def reset(self, seed=None, options=None):
+        return np.True_, {}
+
+    def step(self, action):
+        return 0, self.reward, True, False, {}
+
+
+def test_a_truth_value_is_logged_as_the_discrete_state_that_it_equals():
+    assert mclog.simulate(OneStep(1), episodes=2).log["state"].to_list() == [1, 1]
+
+
+@pytest.mark.parametrize("reward", [None, np.ones(2), np.inf])
+def test_a_reward_is_one_finite_number(reward):
+    with pytest.raises(mclog.MclogError, match="episode 0, step 0: the reward must be a finite number"):
+        mclog.simulate(OneStep(reward), episodes=1)

@@ -136,3 +136,19 @@ def test_a_function_is_played_and_solved_like_its_table():
     assert by_function.equals(by_table)
     with pytest.raises(mclog.MclogError, match=r"fold|do not exist there"):
         mclog.solve("blackjack", policy=lambda states: ["hit", "fold"] * 100)
+
+
+def test_a_classifier_is_given_states_as_it_was_fitted_on_them():
+    from sklearn.tree import DecisionTreeClassifier
+
+    sums = pl.DataFrame({"player_sum": [19, 20]})
+    sticks = DecisionTreeClassifier().fit(sums.to_pandas(), ["hit", "stick"])
+    assert mclog.solve("blackjack", policy=sticks).value == pytest.approx(-0.353554, abs=5e-7)
+    with pytest.raises(mclog.MclogError, match=r"fitted on player_sum, which the state \(state\) lacks\.$"):
+        mclog.solve("loop", policy=sticks)
+
+    leans = DecisionTreeClassifier().fit([[0, 0, -1, 0], [0, 0, 1, 0]], [0, 1])
+    log = mclog.simulate("gym:CartPole-v1", episodes=1, seed=1, policy=leans, max_steps=20).log
+    assert log["action"].to_list() == (log["state"].list.get(2) > 0).to_list()
+    with pytest.raises(mclog.MclogError, match="needs discrete actions"):
+        mclog.simulate("gym:Pendulum-v1", episodes=1, policy=leans)

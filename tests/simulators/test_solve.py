@@ -159,3 +159,16 @@ def test_bad_tables(frame, message):
 def test_an_action_that_a_state_lacks():
     with pytest.raises(mclog.MclogError, match=r"probability 0.5 to actions that do not exist.*back, end"):
         mclog.solve("loop", policy={0: {"back": 0.5, "left": 0.5}})
+
+
+def test_labels_that_look_alike_are_one_state():
+    problem = table(("café", "stay", None, 1.0, 1.0), ("cafe\u0301", "go", None, 1.0, 2.0))
+    assert mclog.solve(problem).value == mclog.solve(problem, start="cafe\u0301").value == 2
+
+
+def test_a_start_that_cannot_be_read_is_no_missing_value():
+    states = [{"x": 1, "y": 1}, {"x": None, "y": 1}]
+    problem = pl.DataFrame({"state": states, "action": "go", "next_state": None, "reward": [1, 2]})
+    assert mclog.solve(problem, start="x=,y=1").value == 2
+    with pytest.raises(mclog.MclogError, match="there is no state"):
+        mclog.solve(problem, start="x=one,y=1")

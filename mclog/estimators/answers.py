@@ -15,7 +15,7 @@ from mclog.results.estimate import Estimate
 from mclog.results.values import Note, RewardValues, TargetValue, finite
 from mclog.stats.moments import effective_size, mean_weight, ordinary, weighted
 from mclog.stats.return_bounds import INFINITE_TAIL
-from mclog.wording import counted, listed
+from mclog.wording import counted
 
 # An interval is wide at so many times the logging policy's, and states repeat at so many rows a pair.
 WIDE, REPEATS = 4, 5
@@ -159,10 +159,9 @@ def _log_notes(evaluation: Evaluation) -> Iterator[Note]:
     census, reading = evaluation.intake.census, log.sample.view.log.reading
     if names := ", ".join(evaluation.choices[target].name for target in evaluation.learned_here):
         if log.held_out:
-            share = f"{log.extremes.episodes:,} of {counted(census.episodes, 'episode')}"
-            yield Note(
-                "held_out", f"Only the {share} held out are scored: the others may have taught {names}."
-            )
+            share = f"{log.extremes.episodes:,} of {census.episodes:,}"
+            message = f"Only the held-out episodes, {share}, are scored: the others may have taught {names}."
+            yield Note("held_out", message)
         else:
             yield Note(
                 "in_sample", f"The score of {names} is flattered: it counts episodes that were learned from."
@@ -201,10 +200,8 @@ def _log_notes(evaluation: Evaluation) -> Iterator[Note]:
         has_tables = "visits" in sums and log.sample.view.log.has_states
         yield from stock.unit_notes(log.sample.view.log.roles["unit"], log.units, tables=has_tables)
     yield from _return_notes(evaluation)
-    if "segments" in sums and sums["segments"].varies:
-        by = listed(sums["segments"].names.values())
-        message = f"{by} changes within some episodes. Each counts under its first row's value."
-        yield Note("segment_varies", message)
+    if "segments" in sums:
+        yield from sums["segments"].notes()
 
 
 def _return_notes(evaluation: Evaluation) -> Iterator[Note]:
@@ -225,6 +222,8 @@ def lacks_weight(log: ScoredLog, target: int) -> bool:
 def _target_notes(evaluation: Evaluation, names: Mapping[int, str]) -> Iterator[Note]:
     """Of these targets. Those with no value share one note."""
     log, weighs, groundless = evaluation.log, evaluation.headline.uses_weights, {}
+    # The counted model may rightly find a policy to be better than any logged episode.
+    by_counts = evaluation.plan.counts_model and not weighs
     for target, name in names.items():
         support, refuted = evaluation.support(target), target in log.refuted
         if evaluation.groundless(target) and support.size[0] and not refuted:
@@ -236,7 +235,7 @@ def _target_notes(evaluation: Evaluation, names: Mapping[int, str]) -> Iterator[
             lacking = lacks_weight(log, target) and not unlogged
             yield from stock.weight_notes(support, name, lacking=lacking, refuted=refuted)
         logged, value = log.moments[BEHAVIOR][0], evaluation.point(target)
-        if max(logged["low"] - value, value - logged["high"]) > 1e-9 * abs(value):
+        if not by_counts and max(logged["low"] - value, value - logged["high"]) > 1e-9 * abs(value):
             yield stock.outside_range(name, value, logged["low"], logged["high"])
         is_open = evaluation.value(target).width is None and evaluation.value(BEHAVIOR).width is not None
         if is_open and not refuted and (support.size[0] or not weighs):

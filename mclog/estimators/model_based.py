@@ -1,21 +1,15 @@
 """The model-based estimator: a target's value in the model that is counted from the log."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property, partial
-from typing import Any, Self
+from collections.abc import Iterator
 
 import numpy as np
 
-from mclog.compiled import Floats, Ints, read_only
-from mclog.diagnostics.markov import MarkovTest, Residuals, ResidualTerms, residual_terms
-from mclog.estimators.base import BEHAVIOR, BuiltIn, Ends, Fit, ScoredLog, sample_weights
+from mclog.compiled import Floats
+from mclog.diagnostics.markov import MarkovTest, residual_terms
+from mclog.estimators.base import BEHAVIOR, BuiltIn, Ends, Fit, ScoredLog
 from mclog.estimators.counted_model import SortedIndex, TransitionCounts, tabular_policies
-from mclog.estimators.model_interval import ModelInterval, add_chances, availability
+from mclog.estimators.model_interval import ModelErrors, ModelInterval
 from mclog.estimators.value_tables import ValueTables
-from mclog.log.batch import Batch
-from mclog.log.codes import Recoding
-from mclog.log.episodes import Episodes
 from mclog.log.sample import Sample
 from mclog.mdp.tabular import PolicyInModel, TabularMDP, TabularPolicy
 from mclog.results.frames import nullable
@@ -23,7 +17,6 @@ from mclog.results.page import figure, span
 from mclog.results.values import Note
 from mclog.stats.intervals import student_quantile
 from mclog.stats.moments import effective_size
-from mclog.stats.units import UnitSums, jackknife, unit_freedom
 
 # The model fails if its value lies outside the default interval at this level.
 CONTRADICTION_LEVEL = 0.999
@@ -59,80 +52,6 @@ def markov_test(
     return errors.residuals[0].markov_test(terms, model.visits)
 
 
-@dataclass
-class ModelErrors:
-    """The second pass: residuals, and the covariance of the policies' values, the logging policy's last."""
-
-    index: SortedIndex
-    terms: Sequence[ResidualTerms]  # of each target
-    mean_return: float
-    has_probabilities: bool
-    by_unit: bool
-    grouped: bool  # see `Residuals`
-
-    def __post_init__(self) -> None:
-        policies = len(self.terms) + 1
-        self.residuals = [Residuals(each, grouped=self.grouped) for each in self.terms]
-        self.chances, self.covariance = np.zeros((len(self.index.state), 3)), np.zeros((policies, policies))
-        # For each policy, a group's part of the error, and then its part in the value.
-        self.units = UnitSums(2 * policies) if self.by_unit else None
-
-    @classmethod
-    def of(
-        cls, sample: Sample, index: SortedIndex, terms: Sequence[ResidualTerms], mean: float, *, by_unit: bool
-    ) -> Self:
-        grouped = by_unit or "sample_weight" in sample.view.log.roles
-        blank = partial(cls, index, terms, mean, sample.behavior is not None, by_unit, grouped)
-        return sample.reduce(blank)[0]
-
-    @cached_property
-    def _read_pairs(self) -> Callable[[Batch], Ints]:
-        return self.index.reader()
-
-    def update(self, episodes: Episodes) -> None:
-        pairs, weights, first = self._read_pairs(episodes.batch), sample_weights(episodes), self.terms[0]
-        logged = read_only(
-            episodes.behavior_probs.probabilities() if self.has_probabilities else first.frequency[pairs]
-        )
-        add_chances(self.chances, pairs, logged, episodes.offsets, weights)
-        parts = [
-            residuals.add(terms, episodes, pairs, logged, weights)
-            for residuals, terms in zip(self.residuals, self.terms, strict=True)
-        ]
-        errors = np.array([*parts, weights * (episodes.episode_returns - self.mean_return) / first.episodes])
-        self.covariance += np.einsum("ie,je->ij", errors, errors)
-        if self.units and episodes.unit is not None:
-            firsts = episodes.batch.firsts
-            sizes = [weights * np.add.reduceat((t.influence / t.worth)[pairs], firsts) for t in self.terms]
-            self.units.add(episodes.unit, np.array([*errors, *sizes, weights]))
-
-    def merge(self, other: Self, recoding: Recoding) -> None:
-        self.covariance += other.covariance
-        self.chances += other.chances
-        if self.units and other.units:
-            self.units.merge(other.units)
-        for mine, theirs in zip(self.residuals, other.residuals, strict=True):
-            mine.merge(theirs)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: vars(self)[name] for name in ("residuals", "chances", "covariance", "units")}
-
-    @np.errstate(all="ignore")
-    def spread(self, episodes: float) -> tuple[Floats, Floats, float]:
-        """The covariance, each policy's degrees of freedom, and the episodes in a typical episode's unit.
-
-        `episodes` is their effective number.
-        """
-        if not self.units:
-            return self.covariance, np.full(len(self.covariance), episodes - 1), 1.0
-        errors, sizes = np.split(self.units.sums[0], 2, axis=1)
-        shares = sizes / sizes.sum(axis=0)
-        moves = jackknife(errors, shares)
-        covariance = moves.T @ moves
-        freedom = unit_freedom(episodes * shares, covariance.diagonal() / self.covariance.diagonal())
-        return covariance, freedom, episodes * shares[:, -1] @ shares[:, -1]
-
-
 class ModelBased(Fit):
     """V = Σ v(S₀) / n, where v solves the Bellman equation in the counted model.
 
@@ -148,8 +67,8 @@ class ModelBased(Fit):
         policies = [PolicyInModel(model, policy) for policy in tabular]
         terms = [residual_terms(policy) for policy in policies]
         errors = ModelErrors.of(log.sample, self.index, terms, log.behavior_value, by_unit=bool(log.units))
-        self.covariance, self.freedom, together = errors.spread(effective_size(log.moments[BEHAVIOR])[0])
-        available = availability(errors.chances, model, together)
+        episodes = effective_size(log.moments[BEHAVIOR])[0]
+        self.covariance, self.freedom, available = errors.spread(model, episodes)
         self.intervals: list[ModelInterval] = []
         for target, residuals in enumerate(errors.residuals):
             markov, freedom = residuals.markov_test(terms[target], model.visits), self.freedom[target]
@@ -248,9 +167,9 @@ class ModelBased(Fit):
         if (unknown := self.intervals[target].unknown) >= 0.005:
             yield Note(
                 "model_gaps",
-                f"{100 * unknown:.3g}% of the episodes of {name} would leave what the log has shown, by an "
-                "action that was never logged or not on offer, or into a loop with no logged exit. The model "
-                "guesses what follows, and its interval allows for the worst and the best.",
+                f"{100 * unknown:.3g}% of the episodes of {name} would at some step leave what the log has "
+                "shown, by an action that was never logged or not on offer, or into a loop with no logged "
+                "exit. The model guesses what follows, and its interval allows for the worst and the best.",
             )
 
     def tables(self, weighted: ValueTables) -> ValueTables:

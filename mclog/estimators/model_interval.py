@@ -4,21 +4,30 @@ Four things add up: the sampling error of what was seen, outcomes that rarely se
 whatever may follow an action where the log could not show it, and a time limit that no episode reached.
 """
 
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, Self
 
 import numpy as np
 
-from mclog.compiled import Floats, Ints, kernel
-from mclog.diagnostics.markov import MarkovTest, Residuals
-from mclog.estimators.base import BEHAVIOR, ScoredLog
+from mclog.compiled import Floats, Ints, kernel, read_only
+from mclog.diagnostics.markov import MarkovTest, Residuals, ResidualTerms
+from mclog.estimators.base import BEHAVIOR, ScoredLog, sample_weights
+from mclog.estimators.counted_model import SortedIndex
+from mclog.log.batch import Batch
+from mclog.log.codes import Recoding
+from mclog.log.episodes import Episodes
+from mclog.log.sample import Sample
 from mclog.mdp.chains import DENSE_STATES
 from mclog.mdp.tabular import NEGLIGIBLE, PolicyInModel, TabularMDP
 from mclog.stats.intervals import UNSEEN_LIMIT, Interval, student_quantile
 from mclog.stats.return_bounds import UNBOUNDED
+from mclog.stats.units import UnitSums, jackknife, unit_freedom
 
 
 @kernel
-def add_chances(sums: Floats, pairs: Ints, logged: Floats, offsets: Ints, weights: Floats) -> None:
+def _add_chances(sums: Floats, pairs: Ints, logged: Floats, offsets: Ints, weights: Floats) -> None:
     """For each pair: its rows where b is 1, Σ 1/b, and Σ 1/b²."""
     for episode, w in enumerate(weights):
         for t in range(offsets[episode], offsets[episode + 1]):
@@ -28,8 +37,8 @@ def add_chances(sums: Floats, pairs: Ints, logged: Floats, offsets: Ints, weight
             sums[pairs[t], 2] += inverse * inverse
 
 
-def availability(chances: Floats, model: TabularMDP, together: float) -> Floats:
-    """In what share of its state's rows each action could have been taken, from the sums of `add_chances`.
+def _availability(chances: Floats, model: TabularMDP, together: float) -> Floats:
+    """In what share of its state's rows each action could have been taken, from the sums of `_add_chances`.
 
     The state may hide that some rows had no choice, or fewer. What the action would have earned there is as
     unknown as if it had never been logged. A row where b is 1 allowed no other action, and Σ 1/b estimates
@@ -41,10 +50,86 @@ def availability(chances: Floats, model: TabularMDP, together: float) -> Floats:
     return np.minimum(1 - (model.by_state(forced)[model.state] - forced) / rows, at_most / rows)
 
 
+@dataclass
+class ModelErrors:
+    """The second pass: residuals, and the covariance of the policies' values, the logging policy's last."""
+
+    index: SortedIndex
+    terms: Sequence[ResidualTerms]  # of each target
+    mean_return: float
+    has_probabilities: bool
+    by_unit: bool
+    grouped: bool  # see `Residuals`
+
+    def __post_init__(self) -> None:
+        policies = len(self.terms) + 1
+        self.residuals = [Residuals(each, grouped=self.grouped) for each in self.terms]
+        self.chances, self.covariance = np.zeros((len(self.index.state), 3)), np.zeros((policies, policies))
+        # For each policy, a group's part of the error, and then its part in the value.
+        self.units = UnitSums(2 * policies) if self.by_unit else None
+
+    @classmethod
+    def of(
+        cls, sample: Sample, index: SortedIndex, terms: Sequence[ResidualTerms], mean: float, *, by_unit: bool
+    ) -> Self:
+        grouped = by_unit or "sample_weight" in sample.view.log.roles
+        blank = partial(cls, index, terms, mean, sample.behavior is not None, by_unit, grouped)
+        return sample.reduce(blank)[0]
+
+    @cached_property
+    def _read_pairs(self) -> Callable[[Batch], Ints]:
+        return self.index.reader()
+
+    def update(self, episodes: Episodes) -> None:
+        pairs, weights, first = self._read_pairs(episodes.batch), sample_weights(episodes), self.terms[0]
+        logged = read_only(
+            episodes.behavior_probs.probabilities() if self.has_probabilities else first.frequency[pairs]
+        )
+        _add_chances(self.chances, pairs, logged, episodes.offsets, weights)
+        parts = [
+            residuals.add(terms, episodes, pairs, logged, weights)
+            for residuals, terms in zip(self.residuals, self.terms, strict=True)
+        ]
+        errors = np.array([*parts, weights * (episodes.episode_returns - self.mean_return) / first.episodes])
+        self.covariance += np.einsum("ie,je->ij", errors, errors)
+        if self.units and episodes.unit is not None:
+            firsts = episodes.batch.firsts
+            sizes = [weights * np.add.reduceat((t.influence / t.worth)[pairs], firsts) for t in self.terms]
+            self.units.add(episodes.unit, np.array([*errors, *sizes, weights]))
+
+    def merge(self, other: Self, recoding: Recoding) -> None:
+        self.covariance += other.covariance
+        self.chances += other.chances
+        if self.units and other.units:
+            self.units.merge(other.units)
+        for mine, theirs in zip(self.residuals, other.residuals, strict=True):
+            mine.merge(theirs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: vars(self)[name] for name in ("residuals", "chances", "covariance", "units")}
+
+    @np.errstate(all="ignore")
+    def spread(self, model: TabularMDP, episodes: float) -> tuple[Floats, Floats, Floats]:
+        """The covariance, each policy's degrees of freedom, and each pair's share by `_availability`.
+
+        `episodes` is their effective number.
+        """
+        if not self.units:
+            freedom = np.full(len(self.covariance), episodes - 1)
+            return self.covariance, freedom, _availability(self.chances, model, 1.0)
+        errors, sizes = np.split(self.units.sums[0], 2, axis=1)
+        shares = sizes / sizes.sum(axis=0)
+        moves = jackknife(errors, shares)
+        covariance = moves.T @ moves
+        freedom = unit_freedom(episodes * shares, covariance.diagonal() / self.covariance.diagonal())
+        together = episodes * shares[:, -1] @ shares[:, -1]  # the episodes in a typical episode's unit
+        return covariance, freedom, _availability(self.chances, model, together)
+
+
 class ModelInterval:
     """The intervals of one policy's value and tables.
 
-    `available` is each pair's share by `availability`, and `freedom` the degrees of freedom of the variance.
+    `available` is each pair's share by `_availability`, and `freedom` the degrees of freedom of the variance.
     """
 
     def __init__(

@@ -1,6 +1,6 @@
 """`--by`: the default estimates within each segment of episodes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Self
 
 import numpy as np
@@ -14,9 +14,10 @@ from mclog.log.layout import EXTRA, STATE, Needs
 from mclog.log.log import Log
 from mclog.log.roles import matching
 from mclog.results.frames import nullable, ranks
-from mclog.results.values import Value
+from mclog.results.values import Note, Value
 from mclog.stats.moments import effective_size, mean_weight, weighted
 from mclog.stats.paired_sums import PairedSums
+from mclog.wording import listed
 
 # Each segment deals its units into so many groups.
 _UNIT_GROUPS = 128
@@ -70,6 +71,11 @@ class Segments:
         for mine, theirs in zip(self.sums, other.sums, strict=True):
             mine.merge(theirs, segments)
         self.varies |= other.varies
+
+    def notes(self) -> Iterator[Note]:
+        if self.varies:
+            changing = f"{listed(self.names.values())} changes within some episodes"
+            yield Note("segment_varies", f"{changing}. Each counts under its first row's value.")
 
     def table(self, log: ScoredLog, names: Sequence[str] = ()) -> pl.DataFrame:
         """A row for each segment, of the first target or with none of the logging policy.

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from inspect import ismethod
 from numbers import Real
 from os import PathLike
 from os.path import exists
@@ -227,6 +228,8 @@ def _function(log: Log, function: Callable[[pl.DataFrame], Any]) -> TargetSpec:
     if not log.has_states:
         log.roles.require("state")
     name = getattr(function, "__name__", "<lambda>").replace("<lambda>", "the target function")
+    if ismethod(function):  # as many models have a `predict`
+        name = f"{type(function.__self__).__name__}.{name}"
 
     def bind(view: View) -> Policy:
         declared = {state_name(column): dtype for column, dtype in log.source.categories.items()}

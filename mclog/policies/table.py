@@ -370,28 +370,28 @@ def _matched(column: pl.Series, dtype: pl.DataType, hint: str) -> pl.Series:
     return values
 
 
-def _place(cell: dict[str, Any]) -> str:
-    state = cell["state"]
-    return f"{shown(state)}, row {cell['row']:,}" if isinstance(state, dict) else f"row {cell['row']:,}"
+def _first(cells: pl.DataFrame, **details: str) -> str:
+    """Where the first of some faulty cells is. `details` has a word for each further column to show."""
+    cell = cells.row(0, named=True)
+    state = [shown(cell["state"])] if isinstance(cell["state"], dict) else []
+    more = [f"{word} {shown(cell[column])}" for word, column in details.items()]
+    return "first: " + ", ".join([*state, f"row {cell['row']:,}", *more])
 
 
 def _refuse_repeats(cells: pl.DataFrame, written: _Entries) -> None:
     # Without probabilities a state has one row, whatever its action.
     unmatched = pl.when(pl.col("action").is_null()).then("spelled")
     key = pl.struct("state") if written.certain else pl.struct("state", "action", unmatched)
-    repeats = cells.filter(~key.is_first_distinct())
-    if repeats.height:
-        first = repeats.row(0, named=True)
+    if count := len(repeats := cells.filter(~key.is_first_distinct())):
         raise MclogError(
             f"each {'state' if written.certain else 'pair of state and action'} must come once, but there "
-            f"{'is' if repeats.height == 1 else 'are'} {counted(repeats.height, 'repeat')} (first: "
-            f"{_place(first)}, action {shown(first['spelled'])}).{written.if_repeated}"
+            f"{'is' if count == 1 else 'are'} {counted(count, 'repeat')} "
+            f"({_first(repeats, action='spelled')}).{written.if_repeated}"
         )
-    mixed = cells.filter(pl.col("keep_behavior") != pl.col("keep_behavior").first().over("state"))
-    if mixed.height:
+    keep = pl.col("keep_behavior")
+    if len(mixed := cells.filter(keep != keep.first().over("state"))):
         raise MclogError(
-            "keep_behavior must be the same on all the rows of a state, but is not "
-            f"(first: {_place(mixed.row(0, named=True))})."
+            f"keep_behavior must be the same on all the rows of a state, but is not ({_first(mixed)})."
         )
 
 
@@ -401,21 +401,17 @@ def _normalised(cells: pl.DataFrame, written: _Entries) -> pl.DataFrame:
     # A running sum adds in row order, so the digits are the same on every run.
     cells = cells.with_columns(total=prob.cum_sum().last().over("group"))
     whole = 100 if cells.select(pl.col("total").is_between(90, 110).mean() >= 0.5).item() else 1
-    outside = cells.filter(~prob.is_between(0, whole * (1 + 1e-6)))
-    if outside.height:
-        first = outside.row(0, named=True)
+    if len(outside := cells.filter(~prob.is_between(0, whole * (1 + 1e-6)))):
         raise MclogError(
-            f"a probability must be in [0, {whole}], but is not in {counted(outside.height, 'cell')} (first: "
-            f"{_place(first)}, action {shown(first['spelled'])}, value {shown(first['prob'])})."
-            f"{written.if_unsound}"
+            f"a probability must be in [0, {whole}], but is not in {counted(outside.height, 'cell')} "
+            f"({_first(outside, action='spelled', value='prob')}).{written.if_unsound}"
         )
-    unsound = cells.filter((pl.col("total") / whole - 1).abs() > _rounding_slack(prob / whole, "group"))
-    if unsound.height:
-        first = unsound.row(0, named=True)
+    slack = _rounding_slack(prob / whole, "group")
+    if len(unsound := cells.filter((pl.col("total") / whole - 1).abs() > slack)):
         raise MclogError(
             f"the probabilities of a state must sum to {whole}, but do not in "
-            f"{counted(unsound['group'].n_unique(), 'state')} (first: {_place(first)}, sum "
-            f"{shown(first['total'])}). Add any missing action, or give more digits.{written.if_unsound}"
+            f"{counted(unsound['group'].n_unique(), 'state')} ({_first(unsound, sum='total')}). "
+            f"Add any missing action, or give more digits.{written.if_unsound}"
         )
     return cells.with_columns(prob / pl.col("total"))
 

@@ -134,3 +134,14 @@ def test_unfinished_episodes_that_are_left_out_reach_neither_pass():
     assert found.unfinished == 1
     assert found.target.estimates == approx(whole.target.estimates)
     assert found.target.width == approx(whole.target.width)
+
+
+def test_a_counted_value_above_every_return_is_no_fault():
+    """Action 1 earns 1, and no logged episode takes it at all of its 20 steps."""
+    episode, step = np.divmod(np.arange(4000), 20)
+    action = np.random.default_rng(0).integers(2, size=4000)
+    columns = {"episode": episode, "step": step, "state": step, "action": action, "reward": action}
+    log = pl.DataFrame(columns).with_columns(behavior_prob=0.5)
+    result = mclog.estimate(log, target="always:1", estimator="model")
+    assert (result.target.estimator, result.target.value) == ("model", approx(20))
+    assert "outside_range" not in [note.code for note in result.notes]

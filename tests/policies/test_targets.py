@@ -182,3 +182,11 @@ def test_a_model_names_the_state_of_a_log_that_has_none():
     peeking = DecisionTreeClassifier().fit(log.select("x", "action"), log["best"])
     with pytest.raises(mclog.MclogError, match="no state column"):
         value(log, target=peeking)
+
+
+def test_a_method_is_named_with_its_model():
+    log = bandit([0, 1, 2])
+    models = DecisionTreeClassifier(), make_pipeline(DecisionTreeClassifier())
+    targets = [model.fit(log.select("x"), log["best"]).predict for model in models]
+    names = {target.name for target in mclog.compare(log, bandit=True, target=targets).targets}
+    assert names == {"DecisionTreeClassifier.predict", "Pipeline.predict"}

@@ -177,8 +177,8 @@ def _log_notes(evaluation: Evaluation) -> Iterator[Note]:
     if evaluation.intake.layout.roles.closing_flag and census.closing_rows:
         rows = counted(census.closing_rows, "row")
         yield Note("closing_rows", f"Rows that close an episode hold no decision, and are left out: {rows}.")
-    if message := similar_labels(log.sample.codes):
-        yield Note("similar_labels", message)
+    if similar := similar_labels(log.sample.codes):
+        yield Note("similar_labels", similar)
     for policy in (log.sample.behavior, *log.sample.targets):
         if policy and (note := policy.note()):
             yield Note(*note)

@@ -61,16 +61,10 @@ class WeightProfile:
     def add(self, episodes: Episodes, target: int, with_returns: bool) -> None:
         logarithms, mass, scale = on_one_scale(episodes.weights(target).episode)
         if with_returns:
-            self.returns.add(
-                episodes.episode_returns,
-                mass * (1 if episodes.sample_weight is None else episodes.sample_weight),
-                scale,
-            )
-        if logarithms.min() < _AS_GOOD_AS_ZERO:
-            kept = np.flatnonzero(logarithms >= _AS_GOOD_AS_ZERO)
-            self.histogram.add(logarithms[kept], mass[kept], scale)
-        else:
-            self.histogram.add(logarithms, mass, scale)
+            weights = mass if episodes.sample_weight is None else mass * episodes.sample_weight
+            self.returns.add(episodes.episode_returns, weights, scale)
+        kept = logarithms >= _AS_GOOD_AS_ZERO if logarithms.min() < _AS_GOOD_AS_ZERO else slice(None)
+        self.histogram.add(logarithms[kept], mass[kept], scale)
         self._note_heaviest(episodes, logarithms)
 
     def _note_heaviest(self, episodes: Episodes, logarithms: Floats) -> None:

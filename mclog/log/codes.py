@@ -10,7 +10,7 @@ from mclog.compiled import Ints
 from mclog.errors import MclogError
 from mclog.io.dtypes import is_text
 from mclog.io.labels import loose
-from mclog.log.batch import Batch, remembered
+from mclog.log.batch import Batch
 from mclog.stats.codebook import Codebook
 from mclog.stats.growth import grown
 from mclog.wording import shown
@@ -153,18 +153,3 @@ def similar_labels(index: StateActionIndex) -> str | None:
                     "differ only in letter case or a full stop. If they mean the same, spell them alike."
                 )
     return None
-
-
-class CodedBatch:
-    """A batch whose states and pairs get their codes when first asked for."""
-
-    def __init__(self, batch: Batch, codes: StateActionIndex) -> None:
-        self.batch, self.codes = batch, codes
-
-    @remembered
-    def states(self) -> Ints:
-        return self.codes.states_of(self.batch)
-
-    @remembered
-    def pairs(self) -> Ints:
-        return self.codes.pairs_of(self.batch, self.states)

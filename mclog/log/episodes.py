@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
 from mclog.compiled import Bools, Floats, Ints
 from mclog.log.batch import Batch, remembered
-from mclog.log.codes import CodedBatch, Recoding, StateActionIndex
+from mclog.log.codes import Recoding, StateActionIndex
 from mclog.log.ids import mixed
 from mclog.log.layout import EXTRA
 from mclog.stats.paired_sums import LoggedEpisodes, WeighedEpisodes
@@ -37,11 +36,10 @@ Reader = Callable[["Episodes"], ActionProbs]
 
 
 @dataclass(eq=False, repr=False)
-class Episodes(CodedBatch):
+class Episodes:
     """Some thousands of whole episodes. Each array is computed when first asked for.
 
     Row t holds Sₜ, Aₜ and the reward Rₜ₊₁ that followed. Episode e is rows offsets[e] … offsets[e + 1] − 1.
-    `states` and `pairs` number each row's state, and its state and action, by the index `codes`.
     """
 
     batch: Batch
@@ -58,6 +56,16 @@ class Episodes(CodedBatch):
 
     def __len__(self) -> int:
         return len(self.batch)
+
+    @remembered
+    def states(self) -> Ints:
+        """Each row's state, as the index `codes` numbers it."""
+        return self.codes.states_of(self.batch)
+
+    @remembered
+    def pairs(self) -> Ints:
+        """Each row's state and action, likewise."""
+        return self.codes.pairs_of(self.batch, self.states)
 
     def column(self, name: str) -> Floats:
         """A column of numbers that an accumulator has listed in its `columns`."""
@@ -138,34 +146,28 @@ class Episodes(CodedBatch):
 
     def with_reward(self, name: str) -> "Episodes":
         """Under another of the log's rewards. Codes and probabilities are not worked out again."""
+        batch, count = self.batch.with_reward(name), len(self._read_targets)
+        targets = [lambda _, n=n: self.weights(n).probs for n in range(count)]
         other = replace(
-            self, batch=self.batch.with_reward(name), _read_behavior=lambda _: self.behavior_probs
+            self, batch=batch, _read_targets=targets, _read_behavior=lambda _: self.behavior_probs
         )
-        other._read_targets = [partial(self._probs, target) for target in range(len(self._read_targets))]
         vars(other).update(self._known_codes())
         return other
-
-    def _probs(self, target: int, _: "Episodes") -> ActionProbs:
-        return self.weights(target).probs
 
     def _known_codes(self) -> dict[str, Ints]:
         return {name: vars(self)[name] for name in ("states", "pairs") if name in vars(self)}
 
 
+@dataclass(eq=False, repr=False)
 class ImportanceWeights:
     """One target's weights. They are `Scaled`, so that none overflows: `.floats()` gives plain numbers."""
 
-    def __init__(
-        self,
-        probs: ActionProbs,
-        behavior: ActionProbs,
-        reward: Floats,
-        offsets: Ints,
-        gamma: float,
-        cap: float | None,
-    ) -> None:
-        self.probs, self._behavior, self._reward, self._offsets = probs, behavior, reward, offsets
-        self._gamma, self._cap = gamma, cap
+    probs: ActionProbs
+    _behavior: ActionProbs
+    _reward: Floats
+    _offsets: Ints
+    _gamma: float
+    _cap: float | None
 
     @remembered
     def ratios(self) -> Scaled:

@@ -50,6 +50,7 @@ class Log:
         if "episode" not in roles and "truncated" in roles:
             # Where time limits alone part the episodes, rows after the last one are known to be unfinished.
             roles.columns.setdefault("terminated", roles.columns["truncated"])
+        self._verify_flags()
 
     @property
     def reward_names(self) -> list[str]:
@@ -81,7 +82,7 @@ class Log:
             return False
         return True
 
-    def verify_flags(self) -> None:
+    def _verify_flags(self) -> None:
         """Look at the first rows of the columns that only their names make end flags."""
         roles = self.roles
         doubtful = [name for name in roles.unused_flags if not self.holds_flags(name)]
@@ -184,9 +185,7 @@ def open_log(source: object, reading: Reading, scheduler: object = None) -> Iter
             from mclog.log.cluster import connect
 
             workers = stack.enter_context(connect(scheduler))
-        log = Log(table, reading, workers)
-        log.verify_flags()
-        yield log
+        yield Log(table, reading, workers)
 
 
 @dataclass

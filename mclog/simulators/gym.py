@@ -325,7 +325,7 @@ class BoxRun(GymRun):
 
 
 def gym_run(environment: GymEnvironment, settings: RunSettings) -> DiscreteRun | BoxRun:
-    space = getattr(environment.env, "action_space", None)
+    space: Any = getattr(environment.env, "action_space", None)
     if _is(space, "Discrete"):
         return DiscreteRun(environment, settings)
     if _is(space, "Box") and space.dtype.kind == "f":

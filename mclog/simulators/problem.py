@@ -153,8 +153,6 @@ def read_problem(source: object) -> tuple[FiniteProblem, list[str]]:
             )
         selection = opened.select({name: KINDS[role] for name, role in roles.items()})
         frames = [frame for part in selection.parts for frame in part.frames()]
-        if not frames:
-            raise MclogError(f"{opened.name}: the table of transitions has no rows.")
         return from_transitions(opened.name, pl.concat(frames).rename(roles)), opened.paths
 
 

@@ -12,11 +12,9 @@ import polars as pl
 from mclog.api.keywords import ConvertedLog, Logs
 from mclog.api.public import public
 from mclog.errors import MclogError
-from mclog.io.dtypes import field_types, inner_type
 from mclog.io.output import StrPath, check_output
 from mclog.io.selection import folded
-from mclog.io.stream import parquet_stream
-from mclog.io.values import as_text
+from mclog.io.stream import parquet_stream, storable
 from mclog.log.batch import Batch
 from mclog.log.intake import Census
 from mclog.log.layout import EXTRA, KEPT, REWARD, Chance, Needs
@@ -177,9 +175,7 @@ class _Writer:
         self.episodes = self.steps = 0
 
     def add(self, batch: Batch) -> None:
-        self.append(
-            pl.DataFrame(_storable(_column(batch, c)).alias(name) for name, c in self.columns.items())
-        )
+        self.append(pl.DataFrame(storable(_column(batch, c)).alias(name) for name, c in self.columns.items()))
         self.episodes += len(batch)
         self.steps += batch.steps
 
@@ -191,29 +187,12 @@ def _column(batch: Batch, name: str) -> pl.Series:
     if name == "step" and name not in batch.frame:
         return pl.Series(np.arange(batch.steps) - np.repeat(batch.firsts, batch.lengths))
     if name == "state":
-        states = [_storable(column) for column in batch.states]
+        states = [storable(column) for column in batch.states]
         # In a struct, a state's columns keep the names that policy files and result tables know.
         is_plain = len(states) == 1 and folded(states[0].name) in NAMES["state"]
         return states[0] if is_plain else pl.DataFrame(states).to_struct()
     # Policy files recognise a log by its actions as they are written.
     return batch.written_actions if name == "action" else batch.frame[name]
-
-
-def _storable(column: pl.Series) -> pl.Series:
-    """As text where Parquet has no such type. Text needs no dictionary, as Parquet makes its own."""
-    if _fits_parquet(column.dtype):
-        return column
-    if column.dtype.is_nested():
-        return as_text(column)
-    return column.cast(pl.String)
-
-
-def _fits_parquet(dtype: pl.DataType) -> bool:
-    if isinstance(dtype, pl.Struct):
-        return bool(dtype.fields) and all(map(_fits_parquet, field_types(dtype).values()))
-    if isinstance(dtype, pl.List | pl.Array):
-        return _fits_parquet(inner_type(dtype))
-    return not isinstance(dtype, pl.Categorical | pl.Enum | pl.Int128 | pl.UInt128)
 
 
 def _notes(left_out: dict[str, str], census: Census, reading: Reading) -> Iterator[Note]:

@@ -179,7 +179,7 @@ Problem = Annotated[
     ),
 ]
 _ACTING = "a table of the state's columns, action and prob, or uniform."
-_ACTING_OBJECTS = "A table is a path, a frame or a dict. A function of states will also do."
+_ACTING_OBJECTS = "A table is a path, a frame or a dict. A function or a fitted classifier will also do."
 
 
 class Playing(TypedDict, total=False):

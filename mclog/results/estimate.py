@@ -87,19 +87,20 @@ class Evaluated(Result):
         if (segments := self.segments) is None:
             return []
         keys, cells = segments.columns[: segments.columns.index("episodes")], []
-        header, align = [*keys, "episodes", "value", self.table_interval_name], "<" * len(keys) + ">><"
+        header, align = ["value", self.table_interval_name], "><"
+        # Two intervals would not fit on a line, and the verdict rests on the difference's.
         if paired := "verdict" in segments:
-            header += [LOGGING_POLICY, "difference", "joint interval", "verdict"]
-            align += ">><<"
+            header, align = [LOGGING_POLICY, "value", "difference", "joint interval", "verdict"], ">>><<"
         for row in _largest(segments, "episodes", SEGMENTS_SHOWN).to_dicts():
             resolution = resolution_of([_value(row)])
             cells.append(_row_cells(row, keys, "episodes", resolution))
             if paired:
                 gain = Value(row["difference"], row["difference_ci_low"], row["difference_ci_high"])
-                logged = figure(row["behavior"], resolution)
-                cells[-1] += [logged, *value_cells(gain, resolution, "+"), row["verdict"]]
+                values = (figure(row[policy], resolution) for policy in ("behavior", "value"))
+                cells[-1][-2:] = [*values, *value_cells(gain, resolution, "+"), row["verdict"]]
         more = f", the {len(cells)} largest of {segments.height:,}" if segments.height > len(cells) else ""
-        return [f"By {', '.join(keys)}{more}:", Grid(header, cells, align)]
+        grid = Grid([*keys, "episodes", *header], cells, "<" * len(keys) + ">" + align)
+        return [f"By {', '.join(keys)}{more}:", grid]
 
     def footing(self) -> str:
         return footing(self.notes, self.columns)

@@ -32,6 +32,7 @@ def test_a_segment_shows_the_interval_behind_its_verdict():
     result = mclog.estimate(BLACKJACK, by="usable_ace")
     low, high, verdict = result.segments["difference_ci_low", "difference_ci_high", "verdict"].row(0)
     assert f"{low:.3f} … {high:.3f} {verdict}" in said(result)
+    assert f"    {verdict}" not in result.text(100)
 
 
 def test_an_unproven_policy_comes_with_a_next_step():

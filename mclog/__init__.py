@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from mclog.estimators.base import Fit as Fit
     from mclog.simulators.writer import LogWriter as LogWriter
 
-__version__ = "0.2.0"
+__version__ = "0.2.1"
 
 _COMMANDS = ("estimate", "compare", "improve", "check", "report", "convert", "simulate", "solve")
 # Loaded on first use, so that `mclog --help` pays for no numerical library.

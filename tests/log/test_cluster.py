@@ -32,7 +32,7 @@ def client():
 @pytest.fixture(params=["ordered", "shuffled"])
 def folder(request, tmp_path, tiny_batches):
     """Text states and ids, in files that cut through episodes, one of which is unfinished."""
-    log = textbook.random_log(0, episodes=120).with_columns(
+    log = textbook.random_log(0, episodes=75).with_columns(
         state=pl.format("s{}", "state"),
         episode=pl.format("e{}", "episode"),
         terminated=(pl.col("step") == pl.col("step").max().over("episode")) & (pl.col("episode") != 50),

@@ -42,10 +42,11 @@ CASES = FORMS | {f"{name}, shuffled": SHUFFLED[name] for name in ("plain", "time
 
 
 @pytest.mark.parametrize("form", CASES)
-def test_any_form_becomes_the_one(tmp_path, out, tiny_batches, form):
+def test_any_form_becomes_the_one(tmp_path, out, tiny_batches, form, monkeypatch):
     log, options = CASES[form]
     folder = saved(tmp_path, log)
     result = mclog.convert(folder, out, **options)
+    monkeypatch.undo()  # only the writing needs tiny batches
     assert (result.episodes, result.steps) == (30, LOG.height)
     assert set(tmp_path.iterdir()) == {folder, out}
     written = pl.read_parquet(out)

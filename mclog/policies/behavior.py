@@ -17,6 +17,7 @@ from mclog.features.learners import CrossFitted, Learner, groups_of_rows, weight
 from mclog.features.training import training_episodes
 from mclog.log.codes import Recoding
 from mclog.log.episodes import ActionProbs, Episodes
+from mclog.log.layout import ROW
 from mclog.log.log import View
 from mclog.log.sample import Sample, hardly_repeat
 from mclog.policies.targets import ColumnTarget, Policy, PolicyTable
@@ -114,10 +115,10 @@ class FittedBehavior(Policy):
     calibration: Calibration
     rows: int  # that it was fitted on
     report: str
-    known: dict[bytes, Floats] = field(default_factory=dict)  # by a digest of the batch's ids and lengths
+    known: dict[bytes, Floats] = field(default_factory=dict)  # by a digest of the batch's row numbers
 
     def read(self, episodes: Episodes) -> ActionProbs:
-        key = sha256(np.concatenate([episodes.batch.keys, episodes.offsets]).tobytes()).digest()
+        key = sha256(episodes.batch.numbers(ROW).tobytes()).digest()
         if (found := self.known.get(key)) is None:
             found = read_only(self._predicted(episodes))
             # Count on a copy, as other threads may be adding to it.

@@ -1,4 +1,13 @@
+import gc
+import os
+
 import pytest
+
+# Tests run on every core already, so the libraries' own threads would only wait for one another.
+for _name in ("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS"):
+    os.environ.setdefault(_name, "1")
+# A full collection goes through the objects of every library that any test has imported.
+gc.set_threshold(200_000)
 
 
 @pytest.fixture

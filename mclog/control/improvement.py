@@ -115,7 +115,7 @@ def improvement(
 
 
 def _score(log: Log, policy: TargetSpec, settings: Settings, extras: Extras, has_moves: bool) -> Estimate:
-    """Unless an estimator was asked for, the tested model stands in where weights are no use."""
+    """Unless an estimator was asked for, a counted model stands in where weights are no use."""
     model, asked = built_in("model"), any(estimator.name != "auto" for estimator in settings.estimators)
     if has_moves and not asked:  # it may well be needed, and costs less than another pass
         counts = {OfReward(name, model.name): partial(model.accumulator, 1) for name in log.reward_names}
@@ -123,7 +123,7 @@ def _score(log: Log, policy: TargetSpec, settings: Settings, extras: Extras, has
     score = estimate_result(first := evaluate(log, [policy], settings, extras), extras.tables)
     assert score.target is not None
     spoiled = score.target.value is None or any(note.code == "try_model" for note in score.notes)
-    if asked or not spoiled or score.target.verdict != "inconclusive":
+    if asked or not spoiled or score.target.verdict != "inconclusive" or first.plan.rare == "states":
         return score
     by_model = evaluate(log, [policy], replace(settings, estimators=(model,)), extras, first)
     if by_model.estimator != "model":

@@ -111,7 +111,8 @@ def test_a_simulator_acts_by_rules():
     assert mclog.solve(env, policy=policy).value == approx(1)
 
 
-def test_rules_learned_from_random_play_balance_a_pole():
+def test_rules_learned_from_random_play_balance_a_pole(monkeypatch):
+    monkeypatch.delattr("mclog.estimators.fitted_model.Simulator")  # which only --estimator model may use
     random = mclog.simulate("gym:CartPole-v1", episodes=300, seed=1)
     policy = mclog.improve(random.log).policy
     played = mclog.simulate("gym:CartPole-v1", policy=policy, episodes=5, seed=2)

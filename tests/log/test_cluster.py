@@ -54,14 +54,18 @@ def assert_same(first, second):
 
 
 @pytest.mark.parametrize(
-    ("command", "options"),
+    ("folder", "command", "options"),
     [
-        ("estimate", {"visit": "every"}),
-        ("estimate", {"estimator": "all", "quantiles": [0.5]}),
-        ("compare", {"target": ["target_prob", "uniform"]}),
-        ("check", {}),
-        ("improve", {"epsilon": 0.5}),
+        ("ordered", "estimate", {"visit": "every"}),
+        ("ordered", "estimate", {"estimator": "all", "quantiles": [0.5]}),
+        ("ordered", "compare", {"target": ["target_prob", "uniform"]}),
+        ("ordered", "check", {}),
+        ("ordered", "improve", {"epsilon": 0.5}),
+        # Every command sorts in one way, and each pass through Dask's shuffle takes a second.
+        ("shuffled", "estimate", {"estimator": "all", "visit": "every"}),
+        ("shuffled", "check", {}),
     ],
+    indirect=["folder"],
 )
 def test_a_cluster_agrees_with_one_process(client, folder, command, options):
     call = getattr(mclog, command)

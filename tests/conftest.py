@@ -1,5 +1,6 @@
 import gc
 import os
+from concurrent.futures import Future
 
 import pytest
 
@@ -8,6 +9,22 @@ for _name in ("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS"):
     os.environ.setdefault(_name, "1")
 # A full collection goes through the objects of every library that any test has imported.
 gc.set_threshold(200_000)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def kernels_in_place():
+    """On busy cores, handing each kernel to another thread takes a fifth of the time.
+
+    That guards only against Ctrl-C. Tests that start a process of their own still go that way.
+    """
+
+    def submit(function, *args, **kwargs):
+        (done := Future()).set_result(function(*args, **kwargs))
+        return done
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("mclog.compiled._aside.submit", submit)
+        yield
 
 
 @pytest.fixture

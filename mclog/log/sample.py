@@ -61,7 +61,7 @@ class Accumulators(dict[Any, Any]):
         super().__init__({key: blank() for key, blank in blanks.items()})
         self.codes, self.filters, self.reward = StateActionIndex(), filters, reward
         self.targets = [target.reader() for target in targets]
-        self.settings = self.codes, gamma, seed, self.targets, behavior.reader() if behavior else None
+        self.settings = gamma, seed, self.targets, behavior.reader() if behavior else None
 
     def add(self, batch: Batch) -> None:
         if self.filters:
@@ -76,7 +76,7 @@ class Accumulators(dict[Any, Any]):
             self._add(batch)
 
     def _add(self, batch: Batch) -> None:
-        episodes, rewards = Episodes(batch, *self.settings), list(batch.layout.rewards)
+        episodes, rewards = Episodes(batch, self.codes, *self.settings), list(batch.layout.rewards)
         for reward in rewards:
             due = [sums for key, sums in self.items() if getattr(key, "reward", rewards[0]) == reward]
             seen = episodes.with_reward(reward) if due and reward != rewards[0] else episodes

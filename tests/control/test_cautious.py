@@ -233,3 +233,13 @@ def test_it_learns_on_the_first_reward_and_gates_on_all():
     assert failed.passed is failed.to_dict()["passed"] is False
     with pytest.raises(mclog.UsageError, match="--holdout 0"):
         mclog.improve(log, holdout=0, **options)
+
+
+def test_a_long_markov_log_passes_the_test_on_a_part_of_its_episodes(monkeypatch):
+    log = mclog.simulate("blackjack", episodes=60_000, seed=1, policy="uniform").log
+    skewed = mclog.improve(log, epsilon=0.5, holdout=0).policy
+    log = mclog.simulate("blackjack", episodes=60_000, seed=2, policy=skewed, missing_states="uniform").log
+    monkeypatch.setattr("mclog.control.cautious.KEPT_ROWS", log.height * 2 // 3)
+    monkeypatch.setattr("mclog.control.cautious.ENOUGH_VISITS", 5)
+    result = mclog.improve(log, holdout=0)
+    assert (result.method, "not_markov" in codes(result)) == ("cautious", False)

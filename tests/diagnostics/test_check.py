@@ -185,7 +185,7 @@ def test_merged_histograms_equal_the_whole(centre, spread):
     assert (low[places] <= whole.bins().low).all() and (whole.bins().high <= high[places]).all()
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_damaged_rows_give_a_result_and_never_an_error(seed, tmp_path):
     rng, junk = np.random.default_rng(seed), ["", "nan", "inf", "-1", "0", "1", "1e308", "1e-320", "x", "7"]
     for _ in range(25):

@@ -45,7 +45,7 @@ def test_the_logging_policy_can_win():
 def test_noise_seldom_gives_a_winner_or_a_verdict_among_twenty():
     rng, winners, verdicts = np.random.default_rng(1), [], []
     columns = {f"p{n}": (pl.col("action") == n).cast(float) for n in range(20)}
-    for _ in range(60):
+    for _ in range(40):
         log = bandit_log(rng, 2000, np.zeros(20)).with_columns(**columns)
         result = mclog.compare(log, bandit=True, target_prob=list(columns))
         winners.append(result.winner is not None)

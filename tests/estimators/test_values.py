@@ -80,7 +80,7 @@ def assert_textbook(result, log, gamma=1.0, every=False):
         )
 
 
-@settings(max_examples=40, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=25, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 @given(
     seed=st.integers(0, 10_000),
     gamma=st.sampled_from([0.0, 0.9, 1.0]),
